@@ -1,0 +1,60 @@
+//! The `batchloom` command.
+
+mod input;
+mod output;
+
+use std::{io, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+
+use crate::output::Format;
+
+/// The control plane of an LLM inference engine, run on traces and saved state.
+#[derive(Debug, Parser)]
+#[command(name = "batchloom", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Print one JSON object per line instead of a table
+    #[arg(long, global = true)]
+    json: bool,
+    /// Log more to standard error
+    #[arg(long, short, global = true)]
+    verbose: bool,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {}
+
+/// How a command that could read its input ended. Bad usage or input is an `Err`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    Clean,
+    /// A violation or an invalid policy was reported.
+    Finding,
+}
+
+fn run(cli: Cli) -> anyhow::Result<Verdict> {
+    let format = if cli.json { Format::Json } else { Format::Table };
+    match cli.command {
+        None => Ok(Verdict::Clean),
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(if cli.verbose { tracing::Level::DEBUG } else { tracing::Level::WARN })
+        .with_target(false)
+        .without_time()
+        .init();
+    match run(cli) {
+        Ok(Verdict::Clean) => ExitCode::SUCCESS,
+        Ok(Verdict::Finding) => ExitCode::from(1),
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
