@@ -1,0 +1,68 @@
+//! The workspace's chores. `cargo xtask --help` lists them.
+
+mod lint;
+mod ptx;
+mod test;
+mod tools;
+mod workspace;
+
+use anyhow::Result;
+
+use crate::{flags::XtaskCmd, workspace::Workspace};
+
+mod flags {
+    xflags::xflags! {
+        cmd xtask {
+            /// Run every test, the kernels' among them. Needs only Rust and a C++ compiler.
+            cmd test {}
+            /// Run the property tests with more cases or another seed.
+            cmd proptest {
+                /// A package or its folder, such as `pool-alloc`. The default is all.
+                optional package: String
+                /// Cases for each property. The default is 10000.
+                optional --cases cases: u32
+                /// The default is taken from the clock, and printed.
+                optional --seed seed: u64
+            }
+            /// Check the formatting.
+            cmd fmt {}
+            /// Run clippy on all targets, with warnings denied.
+            cmd clippy {}
+            /// Build the documentation, with warnings denied.
+            cmd doc {}
+            /// Build each library crate alone, without its default features.
+            cmd alone {}
+            /// Compile the kernels to the PTX that is checked in.
+            cmd ptx {
+                /// Write nothing, and fail if the PTX is stale.
+                optional --check
+            }
+            /// Run ruff and mypy on all Python.
+            cmd python {}
+            /// Run fmt, clippy, doc, alone, ptx --check and python.
+            cmd lint {}
+            /// Run test and lint.
+            cmd ci {}
+        }
+    }
+}
+
+fn main() -> Result<()> {
+    let task = flags::Xtask::from_env_or_exit().subcommand;
+    let workspace = &Workspace::discover()?;
+    match task {
+        XtaskCmd::Test(_) => test::all(workspace),
+        XtaskCmd::Proptest(args) => {
+            test::properties(workspace, args.package.as_deref(), args.cases, args.seed)
+        }
+        XtaskCmd::Fmt(_) => lint::fmt(workspace),
+        XtaskCmd::Clippy(_) => lint::clippy(workspace),
+        XtaskCmd::Doc(_) => lint::doc(workspace),
+        XtaskCmd::Alone(_) => lint::alone(workspace),
+        XtaskCmd::Ptx(args) if args.check => ptx::check(workspace),
+        XtaskCmd::Ptx(_) => ptx::write(workspace),
+        XtaskCmd::Python(_) => lint::python(workspace),
+        XtaskCmd::Lint(_) => lint::all(workspace),
+        XtaskCmd::Ci(_) => test::all(workspace).and_then(|()| lint::all(workspace)),
+    }
+}
