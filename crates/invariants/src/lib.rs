@@ -7,6 +7,7 @@ mod ledger;
 mod screen;
 mod snapshot;
 mod violation;
+pub mod watchdog;
 
 pub use checker::{CheckConfig, Checked, Checker, Counters, Mode, StatsObserver};
 pub use figures::{PoolFigures, PoolKind, StepFigures};
