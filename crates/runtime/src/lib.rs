@@ -1,0 +1,3 @@
+//! The runtime of an LLM inference engine's control plane.
+
+pub mod ownership;
