@@ -1,0 +1,66 @@
+//! What a cached prefix is looked up by.
+
+use batchloom_pool_alloc::TokenCount;
+
+/// A token id.
+pub type Token = u32;
+
+/// Requests share pages only when every part of their namespaces is equal.
+///
+/// The parts are never joined into one string, and an absent part differs from an empty one.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Namespace {
+    /// Keeps tenants apart.
+    pub salt: Option<Box<str>>,
+    /// The LoRA adapter that the KV was computed with.
+    pub adapter: Option<Box<str>>,
+    /// The version of the weights that the KV was computed with.
+    pub weights: u64,
+}
+
+/// Placeholder tokens that stand for an image or other media. No hit passes the start of a span
+/// unless the cached span is equal.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct MediaSpan {
+    /// The position of the first placeholder.
+    pub start: TokenCount,
+    /// The number of placeholders.
+    pub len: TokenCount,
+    /// Identifies the content. It is compared whole.
+    pub digest: Box<[u8]>,
+}
+
+/// A sequence's tokens, and everything else that its KV depends on.
+#[derive(Debug, Clone, Copy)]
+pub struct Key<'a> {
+    /// The prompt, followed by any output.
+    pub tokens: &'a [Token],
+    /// Whom the pages may be shared with.
+    pub namespace: &'a Namespace,
+    /// Media among the tokens.
+    pub media: &'a [MediaSpan],
+}
+
+impl<'a> Key<'a> {
+    /// Plain text in the default namespace.
+    pub fn new(tokens: &'a [Token]) -> Self {
+        static DEFAULT: Namespace = Namespace { salt: None, adapter: None, weights: 0 };
+        Self { tokens, namespace: &DEFAULT, media: &[] }
+    }
+
+    /// Whether both keys have `len` tokens and give the same KV for them.
+    pub fn agrees_with(&self, other: &Key<'_>, len: TokenCount) -> bool {
+        let Some(last) = len.as_usize().checked_sub(1) else {
+            return self.namespace == other.namespace;
+        };
+        // Most pairs differ, and the last token says so without a walk from the start.
+        self.tokens.get(last).is_some_and(|token| other.tokens.get(last) == Some(token))
+            && self.namespace == other.namespace
+            && self.media_before(len).eq(other.media_before(len))
+            && self.tokens[..last] == other.tokens[..last]
+    }
+
+    fn media_before(&self, end: TokenCount) -> impl Iterator<Item = &MediaSpan> {
+        self.media.iter().filter(move |span| span.start < end)
+    }
+}

@@ -1,0 +1,137 @@
+//! Gives memory back: on demand, when it can no longer be hit, and on invalidation.
+
+use std::hash::BuildHasher;
+
+use batchloom_pool_alloc::{PageCount, PoolId};
+
+use super::{
+    RadixCache,
+    node::{NodeId, Part},
+    shape::compact,
+};
+use crate::{Namespace, Pools, pools::sure};
+
+impl<S: BuildHasher> RadixCache<S> {
+    pub(super) fn evict_from(&mut self, pool: PoolId, count: u32, pools: &mut Pools) {
+        let Some(part) = Part::of(pool) else { return };
+        let target = self.totals.evictable[pool].saturating_sub(count);
+        while let Some(id) = self.candidates[part].first() {
+            let short = PageCount(self.totals.evictable[pool].saturating_sub(target));
+            let next = match part {
+                _ if short.0 == 0 => return,
+                Part::Pages if short >= self.nodes[id].pages.len() => self.remove(id, pools),
+                Part::Pages => Some(self.trim(id, short, pools)),
+                // From the front: the last pages of a node are the ones that let a match end there.
+                Part::Window => self.edit(id, |node| {
+                    sure(pools.window.free_front(&mut node.window, short));
+                    Some(id)
+                }),
+                Part::State => self.edit(id, |node| {
+                    node.state.take().into_iter().for_each(|saved| pools.free_saved(saved));
+                    Some(id)
+                }),
+            };
+            if let Some(next) = next {
+                self.prune(next, pools);
+            }
+        }
+    }
+
+    /// Frees the last `count` pages of a leaf that has more.
+    fn trim(&mut self, id: NodeId, count: PageCount, pools: &mut Pools) -> NodeId {
+        let keep = self.nodes[id].pages.len() - count;
+        let key_len = self.key_len(keep.0);
+        self.edit(id, |node| {
+            let keep_window = node.window.len().saturating_sub(count);
+            sure(pools.full.truncate(&mut node.pages, keep));
+            sure(pools.window.truncate(&mut node.window, keep_window));
+            node.state.take().into_iter().for_each(|saved| pools.free_saved(saved));
+            node.tokens.truncate(key_len);
+            node.end -= count.0;
+            compact(node);
+        });
+        id
+    }
+
+    /// Removes `id` and its ancestors for as long as they are leaves that no match can end in.
+    pub(super) fn prune(&mut self, id: NodeId, pools: &mut Pools) {
+        let mut next = Some(id);
+        while let Some(id) =
+            next.filter(|&id| self.nodes[id].is_loose_leaf() && self.is_dead_end(id))
+        {
+            next = self.remove(id, pools);
+        }
+    }
+
+    /// If a match cannot end at the end of a node, it cannot end inside it either.
+    fn is_dead_end(&self, id: NodeId) -> bool {
+        let leaf = &self.nodes[id];
+        let lacks_window = self.layout.window_pages().is_some_and(|window| {
+            let from = leaf.end.saturating_sub(window.0);
+            let mut nodes = self.nodes.upwards(id).take_while(|(_, node)| node.end > from);
+            nodes.any(|(_, node)| node.end - node.window.len().0 > from.max(node.start()))
+        });
+        let lacks_state = self.layout.states.is_some() && leaf.state.is_none();
+        leaf.stale || leaf.parent.is_none() || lacks_window || lacks_state
+    }
+
+    pub(super) fn make_stale(&mut self, namespace: Option<&Namespace>, pools: &mut Pools) {
+        let roots: Vec<_> = match namespace {
+            Some(namespace) => self.roots.remove(namespace).into_iter().collect(),
+            None => self.roots.drain().map(|(_, root)| root).collect(),
+        };
+        for root in roots {
+            let root = &mut self.nodes[root];
+            (root.stale, root.namespace) = (true, None);
+        }
+        // Nodes do not list their children. In order of depth, each learns from its parent.
+        let mut order: Vec<_> = self.nodes.iter().map(|(id, node)| (node.end, id)).collect();
+        order.sort_unstable();
+        for &(_, id) in &order {
+            if self.nodes[id].parent.is_some_and(|parent| self.nodes[parent].stale) {
+                self.nodes[id].stale = true;
+            }
+        }
+        for &(_, id) in order.iter().rev() {
+            if self.nodes.get(id).is_some_and(|node| node.stale) {
+                self.prune(id, pools);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use batchloom_pool_alloc::{Held, PageSize};
+
+    use super::*;
+    use crate::{Eviction, Key, Layout, Offer, PrefixCache};
+
+    /// Heap entries moved to evict one page from `leaves` leaves.
+    fn work_to_evict_one(leaves: u32) -> usize {
+        let layout = Layout::new(PageSize::new(1).unwrap());
+        let mut cache = RadixCache::new(layout, Eviction::Lru.policy());
+        let mut pools = Pools::new(PageCount(leaves));
+        for token in 0..leaves {
+            let key = Key::new(std::slice::from_ref(&token));
+            let mut prefix = cache.lock(key, PageCount(0));
+            let pages = &mut pools.full.alloc(PageCount(1)).unwrap();
+            let (window, states) = (&mut Held::new(), &mut Vec::new());
+            let offer = Offer { end: PageCount(1), pages, window, states };
+            assert!(cache.insert(&mut prefix, key, offer).counts().is_zero());
+            cache.unlock(prefix.path, &mut pools);
+        }
+        let before = cache.candidates[Part::Pages].moves;
+        cache.evict(PoolId::Full, 1, &mut pools);
+        assert_eq!(pools.full.available(), PageCount(1));
+        cache.candidates[Part::Pages].moves - before
+    }
+
+    #[test]
+    fn f18_eviction_work_grows_logarithmically() {
+        for leaves in [1_000u32, 100_000] {
+            let work = work_to_evict_one(leaves);
+            assert!((1..=leaves.ilog2() as usize + 1).contains(&work), "{work} for {leaves}");
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Takes and returns locks. A path lock covers every node up to the root, a window lock exactly the
+//! window, and a state lock one node.
+
+use std::{hash::BuildHasher, mem};
+
+use batchloom_pool_alloc::{PageCount, PoolId};
+
+use super::{
+    RadixCache,
+    node::{NodeId, Part},
+};
+use crate::{Key, Lock, Prefix};
+
+impl<S: BuildHasher> RadixCache<S> {
+    pub(super) fn lock_match(&mut self, key: Key<'_>, limit: PageCount) -> Prefix {
+        let root = self.root(key.namespace);
+        let found = self.longest_match(root, key, limit);
+        let end = self.cut_at(found.node, found.usable);
+        // The window first: it may split a node, which is simpler before the path is listed.
+        let window = self.lock_window(end);
+
+        self.trail.extend(self.nodes.upwards(end).map(|(id, _)| id));
+        let path = self.lock_trail(Part::Pages, PoolId::Full, end);
+        let state = self.nodes[end].state.as_ref().map(|saved| saved.pool()).map(|pool| {
+            self.trail.push(end);
+            self.lock_trail(Part::State, pool, end)
+        });
+        Prefix { path, window, state, branch: PageCount(found.matched) }
+    }
+
+    /// Locks the window pages that lead up to the end of `end`, at most one window of them.
+    pub(super) fn lock_window(&mut self, end: NodeId) -> Option<Lock> {
+        let from = self.nodes[end].end.saturating_sub(self.layout.window_pages()?.0);
+        let mut id = end;
+        loop {
+            let node = &self.nodes[id];
+            let (start, first) = (node.start(), from.max(node.end - node.window.len().0));
+            let (Some(parent), true) = (node.parent, first < node.end) else { break };
+            self.trail.push(id);
+            if first > start {
+                self.cut_at(id, first);
+                break;
+            }
+            id = parent;
+        }
+        Some(self.lock_trail(Part::Window, PoolId::Window, end))
+    }
+
+    /// Locks one component of the nodes in `trail`, which lists them from the bottom up.
+    fn lock_trail(&mut self, part: Part, pool: PoolId, end: NodeId) -> Lock {
+        let mut trail = mem::take(&mut self.trail);
+        let len = trail.iter().map(|&id| self.nodes[id].ids(part).1.len()).sum();
+        let mut lock = Lock { pool, node: end.0, ids: Vec::with_capacity(len) };
+        for id in trail.drain(..).rev() {
+            self.extend_lock(&mut lock, part, id);
+        }
+        self.trail = trail;
+        lock
+    }
+
+    /// Moves the end of `lock` down to the child `id`.
+    pub(super) fn extend_lock(&mut self, lock: &mut Lock, part: Part, id: NodeId) {
+        lock.node = id.0;
+        self.edit(id, |node| {
+            node.locks[part] += 1;
+            lock.ids.extend_from_slice(node.ids(part).1);
+        });
+    }
+
+    /// Undoes a lock, and marks what it covered as just used.
+    pub(super) fn release(&mut self, lock: Lock) {
+        let Some(part) = Part::of(lock.pool) else { return };
+        let now = self.tick();
+        let mut left = lock.ids.len();
+        let mut next = Some(NodeId(lock.node));
+        // A path lock also covers the root, which has no ids.
+        while let Some(id) = next.filter(|_| left > 0 || part == Part::Pages) {
+            next = self.edit(id, |node| {
+                node.locks[part] -= 1;
+                *match part {
+                    Part::Pages => &mut node.usage.last_used,
+                    Part::Window => &mut node.window_used,
+                    Part::State => &mut node.state_used,
+                } = now;
+                left = left.saturating_sub(node.ids(part).1.len());
+                node.parent
+            });
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Follows a key down the tree without changing it.
+
+use std::hash::{BuildHasher, Hash, Hasher};
+
+use batchloom_pool_alloc::PageCount;
+
+use super::{RadixCache, node::NodeId};
+use crate::{Key, MediaSpan, Token};
+
+/// The result of a lookup. Depths are in pages from the root.
+pub(super) struct Match {
+    /// The node in which, or at whose end, `usable` lies.
+    pub(super) node: NodeId,
+    /// The deepest point from which a sequence could go on.
+    pub(super) usable: u32,
+    /// How far the tokens agree.
+    pub(super) matched: u32,
+}
+
+impl<S: BuildHasher> RadixCache<S> {
+    /// The index of the first token of a page.
+    #[inline]
+    pub(super) fn offset(&self, pages: u32) -> usize {
+        pages as usize * self.layout.page.get() as usize
+    }
+
+    /// How many tokens identify a run of `pages`.
+    #[inline]
+    pub(super) fn key_len(&self, pages: u32) -> usize {
+        self.offset(pages) + usize::from(self.layout.bigram)
+    }
+
+    /// The first page whose KV depends on `span`.
+    fn page_of(&self, span: &MediaSpan) -> u32 {
+        span.start.0.saturating_sub(self.layout.bigram.into()) / self.layout.page.get()
+    }
+
+    pub(super) fn media_in<'k>(
+        &self,
+        key: Key<'k>,
+        page: u32,
+    ) -> impl Iterator<Item = &'k MediaSpan> {
+        key.media.iter().filter(move |span| self.page_of(span) == page)
+    }
+
+    /// Where a node that starts at `start` must end at the latest: before the next span, or at `limit`.
+    pub(super) fn run_end(&self, key: Key<'_>, start: u32, limit: u32) -> u32 {
+        let pages = key.media.iter().map(|span| self.page_of(span));
+        pages.filter(|&page| page > start).fold(limit, u32::min)
+    }
+
+    /// The hash of the edge from `parent` to a node that begins with `tokens` and `media`.
+    pub(super) fn edge_hash<'k>(
+        &self,
+        parent: NodeId,
+        tokens: &[Token],
+        media: impl Iterator<Item = &'k MediaSpan>,
+    ) -> u64 {
+        let mut hasher = self.roots.hasher().build_hasher();
+        hasher.write_u32(parent.0);
+        hasher.write(bytemuck::cast_slice(&tokens[..self.key_len(1)]));
+        media.for_each(|span| span.hash(&mut hasher));
+        hasher.finish()
+    }
+
+    /// The child of `parent` that `key` enters before `limit`, and how many of its pages agree.
+    pub(super) fn descend(
+        &self,
+        parent: NodeId,
+        key: Key<'_>,
+        limit: u32,
+    ) -> Option<(NodeId, u32)> {
+        let start = self.nodes[parent].end;
+        if start >= limit || self.nodes[parent].children == 0 {
+            return None;
+        }
+        let tokens = &key.tokens[self.offset(start)..self.key_len(self.run_end(key, start, limit))];
+        let first = self.key_len(1);
+        let hash = self.edge_hash(parent, tokens, self.media_in(key, start));
+        let &child = self.edges.find(hash, |&child| {
+            let node = &self.nodes[child];
+            node.parent == Some(parent)
+                && node.tokens[..first] == tokens[..first]
+                && node.media.iter().eq(self.media_in(key, start))
+        })?;
+        let common = first + common_len(&self.nodes[child].tokens[first..], &tokens[first..]);
+        Some((child, (common - self.key_len(0)) as u32 / self.layout.page.get()))
+    }
+
+    pub(super) fn longest_match(&self, root: NodeId, key: Key<'_>, limit: PageCount) -> Match {
+        let keyed = key.tokens.len().saturating_sub(self.key_len(0)) / self.offset(1);
+        let limit = keyed.min(limit.as_usize()) as u32;
+        let window = self.layout.window_pages().map_or(0, |pages| pages.0);
+        let mut found = Match { node: root, usable: 0, matched: 0 };
+        // The depth from which the path so far has all its window pages.
+        let mut live_from = 0;
+        let mut parent = root;
+        while let Some((child, common)) = self.descend(parent, key, limit) {
+            let node = &self.nodes[child];
+            found.matched += common;
+            if node.window.len() < node.pages.len() {
+                live_from = found.matched.min(node.end - node.window.len().0);
+            }
+            let whole = common == node.len();
+            let has_window = live_from <= found.matched.saturating_sub(window);
+            let has_state = self.layout.states.is_none() || (whole && node.state.is_some());
+            if has_window && has_state {
+                (found.node, found.usable) = (child, found.matched);
+            }
+            if !whole {
+                break;
+            }
+            parent = child;
+        }
+        found
+    }
+}
+
+/// The length of the common prefix.
+fn common_len(a: &[Token], b: &[Token]) -> usize {
+    // Whole blocks compare as `memcmp`, which is vectorised for this processor.
+    const BLOCK: usize = 256;
+    let blocks = a.chunks(BLOCK).zip(b.chunks(BLOCK));
+    let equal: usize = blocks.take_while(|(a, b)| a == b).map(|(a, _)| a.len()).sum();
+    equal + a[equal..].iter().zip(&b[equal..]).take_while(|(a, b)| a == b).count()
+}

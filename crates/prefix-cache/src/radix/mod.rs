@@ -1,0 +1,151 @@
+//! The radix tree. Each submodule adds one operation to [`RadixCache`].
+
+mod evict;
+mod heap;
+mod insert;
+mod lock;
+mod lookup;
+mod node;
+mod shape;
+mod verify;
+
+use std::{fmt, hash::BuildHasher};
+
+use batchloom_pool_alloc::{PageCount, PoolId};
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+
+use self::{
+    heap::Heap,
+    node::{Arena, NodeId, Part, PerPart},
+};
+use crate::{
+    BrokenTree, Bundle, EvictionPolicy, Holder, Key, Layout, Listing, Lock, Namespace, Offer,
+    Pools, Prefix, PrefixCache, Totals,
+};
+
+/// One radix tree for KV pages, window pages and recurrent states.
+///
+/// The hasher only files nodes: it changes neither hits nor the order of eviction.
+pub struct RadixCache<S = DefaultHashBuilder> {
+    layout: Layout,
+    policy: Box<dyn EvictionPolicy>,
+    nodes: Arena,
+    roots: HashMap<Namespace, NodeId, S>,
+    /// Every node but the roots, by its parent and its first page.
+    edges: HashTable<NodeId>,
+    /// What eviction may take, for each component.
+    candidates: PerPart<Heap>,
+    totals: Totals,
+    clock: u64,
+    /// Scratch, for visiting a path from the top.
+    trail: Vec<NodeId>,
+}
+
+impl RadixCache {
+    /// An empty cache.
+    pub fn new(layout: Layout, policy: Box<dyn EvictionPolicy>) -> Self {
+        Self::with_hasher(layout, policy, DefaultHashBuilder::default())
+    }
+}
+
+impl<S: BuildHasher> RadixCache<S> {
+    /// An empty cache that files its nodes with `hasher`.
+    pub fn with_hasher(layout: Layout, policy: Box<dyn EvictionPolicy>, hasher: S) -> Self {
+        Self {
+            layout,
+            policy,
+            nodes: Arena::default(),
+            roots: HashMap::with_hasher(hasher),
+            edges: HashTable::new(),
+            candidates: PerPart::default(),
+            totals: Totals::default(),
+            clock: 0,
+            trail: Vec::new(),
+        }
+    }
+}
+
+impl<S> fmt::Debug for RadixCache<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RadixCache")
+            .field("layout", &self.layout)
+            .field("policy", &self.policy)
+            .field("totals", &self.totals)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<S: BuildHasher + Send> PrefixCache for RadixCache<S> {
+    fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    fn probe(&self, key: Key<'_>, limit: PageCount) -> PageCount {
+        let root = self.roots.get(key.namespace);
+        PageCount(root.map_or(0, |&root| self.longest_match(root, key, limit).usable))
+    }
+
+    fn lock(&mut self, key: Key<'_>, limit: PageCount) -> Prefix {
+        self.lock_match(key, limit)
+    }
+
+    fn insert(&mut self, prefix: &mut Prefix, key: Key<'_>, offer: Offer<'_>) -> Bundle {
+        self.accept(prefix, key, offer)
+    }
+
+    fn record_use(&mut self, path: &Lock, priority: Option<i32>) {
+        // The path is locked, so none of it is a candidate whose rank could change.
+        let mut next = Some(NodeId(path.node));
+        while let Some(id) = next {
+            let node = &mut self.nodes[id];
+            node.usage.hits = node.usage.hits.saturating_add(1);
+            node.usage.priority = node.usage.priority.max(priority);
+            next = node.parent;
+        }
+    }
+
+    fn locked_alone(&self, path: &Lock) -> PageCount {
+        let nodes = self.nodes.upwards(NodeId(path.node)).map(|(_, node)| node);
+        PageCount(
+            nodes.take_while(|node| node.locks[Part::Pages] == 1).map(|node| node.len()).sum(),
+        )
+    }
+
+    fn unlock(&mut self, lock: Lock, pools: &mut Pools) {
+        let end = NodeId(lock.node);
+        self.release(lock);
+        self.prune(end, pools);
+    }
+
+    fn evict(&mut self, pool: PoolId, count: u32, pools: &mut Pools) {
+        self.evict_from(pool, count, pools);
+    }
+
+    fn invalidate(&mut self, namespace: Option<&Namespace>, pools: &mut Pools) {
+        self.make_stale(namespace, pools);
+    }
+
+    fn totals(&self) -> Totals {
+        self.totals
+    }
+
+    fn list(&self, visit: &mut Listing<'_>) {
+        for (id, node) in self.nodes.iter() {
+            for part in Part::ALL {
+                let (pool, ids) = node.ids(part);
+                if !ids.is_empty() {
+                    visit(pool, Holder::Cache { node: id.0, locks: node.locks[part] }, ids);
+                }
+            }
+        }
+    }
+
+    fn verify(&self) -> Result<(), BrokenTree> {
+        self.check_structure()
+    }
+
+    #[cfg(feature = "faults")]
+    fn corrupt_totals(&mut self) -> Option<&mut Totals> {
+        Some(&mut self.totals)
+    }
+}

@@ -1,0 +1,154 @@
+//! Adds, changes, splits and removes nodes, keeping counters, edges and candidates in step.
+
+use std::{hash::BuildHasher, mem};
+
+use batchloom_pool_alloc::PageCount;
+
+use super::{
+    RadixCache,
+    node::{Node, NodeId, Part},
+};
+use crate::{Bundle, Namespace, Pools, Rank, Totals};
+
+/// Calls `apply` with each counter that `node` is part of, and the size of its share.
+#[inline]
+fn shares(totals: &mut Totals, node: &Node, apply: impl Fn(&mut u32, u32)) {
+    for part in Part::ALL {
+        let (pool, ids) = node.ids(part);
+        let locked = node.locks[part] > 0;
+        let counters = if locked { &mut totals.protected } else { &mut totals.evictable };
+        apply(&mut counters[pool], ids.len() as u32);
+    }
+}
+
+impl<S: BuildHasher> RadixCache<S> {
+    pub(super) fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    /// Every change to a node's ids, locks or children goes through here.
+    #[inline]
+    pub(super) fn edit<T>(&mut self, id: NodeId, change: impl FnOnce(&mut Node) -> T) -> T {
+        let node = &mut self.nodes[id];
+        shares(&mut self.totals, node, |total, share| *total -= share);
+        let result = change(node);
+        self.register(id);
+        result
+    }
+
+    fn register(&mut self, id: NodeId) {
+        let node = &self.nodes[id];
+        shares(&mut self.totals, node, |total, share| *total += share);
+        for part in Part::ALL {
+            // Among equally old windows and states, the shallowest saves the least work.
+            let rank = node.is_candidate(part).then(|| match part {
+                Part::Pages => self.policy.rank(&node.usage),
+                Part::Window => Rank(node.window_used, node.end.into()),
+                Part::State => Rank(node.state_used, node.end.into()),
+            });
+            self.candidates[part].set(id, rank);
+        }
+    }
+
+    pub(super) fn root(&mut self, namespace: &Namespace) -> NodeId {
+        if let Some(&root) = self.roots.get(namespace) {
+            return root;
+        }
+        let root = Node { namespace: Some(Box::new(namespace.clone())), ..Node::default() };
+        let root = self.nodes.insert(root);
+        self.roots.insert(namespace.clone(), root);
+        root
+    }
+
+    pub(super) fn add_child(&mut self, parent: NodeId, node: Node) -> NodeId {
+        self.edit(parent, |parent| parent.children += 1);
+        let id = self.nodes.insert(node);
+        self.link(parent, id);
+        self.register(id);
+        id
+    }
+
+    fn link(&mut self, parent: NodeId, id: NodeId) {
+        let hash = self.edge_hash(parent, &self.nodes[id].tokens, self.nodes[id].media.iter());
+        let node = &mut self.nodes[id];
+        (node.parent, node.hash) = (Some(parent), hash);
+        self.edges.insert_unique(hash, id, |&id| self.nodes[id].hash);
+    }
+
+    fn unlink(&mut self, id: NodeId) {
+        if let Ok(edge) = self.edges.find_entry(self.nodes[id].hash, |&other| other == id) {
+            edge.remove();
+        }
+    }
+
+    /// The node that ends at `depth`, which lies inside `id` or at its end.
+    ///
+    /// A split leaves the lower half under the old id, so locks and children stay valid.
+    pub(super) fn cut_at(&mut self, id: NodeId, depth: u32) -> NodeId {
+        let node = &self.nodes[id];
+        let (Some(parent), true) = (node.parent, depth < node.end) else {
+            return id;
+        };
+        let keep = depth - node.start();
+        let (offset, key_len) = (self.offset(keep), self.key_len(keep));
+        self.unlink(id);
+        let upper = self.edit(id, |lower| {
+            let rest = lower.tokens[offset..].to_vec();
+            let mut tokens = mem::replace(&mut lower.tokens, rest);
+            tokens.truncate(key_len);
+            let pages = lower.pages.split_front(PageCount(keep));
+            let window =
+                lower.window.split_front(lower.window.len().saturating_sub(lower.pages.len()));
+            let mut locks = lower.locks;
+            locks[Part::State] = 0;
+            let mut upper = Node {
+                children: 1,
+                end: depth,
+                tokens,
+                media: mem::take(&mut lower.media),
+                pages,
+                window,
+                locks,
+                usage: lower.usage,
+                window_used: lower.window_used,
+                stale: lower.stale,
+                ..Node::default()
+            };
+            compact(&mut upper);
+            upper
+        });
+        let upper = self.nodes.insert(upper);
+        self.link(parent, upper);
+        self.register(upper);
+        self.link(upper, id);
+        upper
+    }
+
+    /// Frees a leaf or an empty root, and returns its parent.
+    pub(super) fn remove(&mut self, id: NodeId, pools: &mut Pools) -> Option<NodeId> {
+        shares(&mut self.totals, &self.nodes[id], |total, share| *total -= share);
+        for part in Part::ALL {
+            self.candidates[part].set(id, None);
+        }
+        self.unlink(id);
+        let node = self.nodes.remove(id)?;
+        if let Some(namespace) = node.namespace {
+            self.roots.remove(&*namespace);
+        }
+        pools.free(Bundle { full: node.pages, window: node.window, ..Bundle::default() });
+        if let Some(saved) = node.state {
+            pools.free_saved(saved);
+        }
+        node.parent.inspect(|&parent| self.edit(parent, |parent| parent.children -= 1))
+    }
+}
+
+/// Keeps a shrunken node's heap memory within twice what it uses.
+pub(super) fn compact(node: &mut Node) {
+    if node.tokens.len() < node.tokens.capacity() / 2 {
+        node.tokens.shrink_to_fit();
+    }
+    node.pages.compact();
+    node.window.compact();
+}

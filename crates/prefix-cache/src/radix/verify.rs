@@ -1,0 +1,113 @@
+//! The tree's check of its own shape. The audit recounts ids, locks and counters from the listing.
+
+use std::hash::BuildHasher;
+
+use super::{
+    RadixCache,
+    node::{Node, NodeId, Part},
+};
+use crate::BrokenTree;
+
+impl<S: BuildHasher> RadixCache<S> {
+    pub(super) fn check_structure(&self) -> Result<(), BrokenTree> {
+        let require = |id: NodeId, holds, what| match holds {
+            true => Ok(()),
+            false => Err(BrokenTree { node: id.0, what }),
+        };
+        // For each node, its children and the path locks that pass through them.
+        let mut below = vec![(0u32, 0u64); self.nodes.bound()];
+        for (id, node) in self.nodes.iter() {
+            self.fault_in(id, node).map_or(Ok(()), |what| require(id, false, what))?;
+            if let Some(parent) = node.parent {
+                below[parent.index()].0 += 1;
+                below[parent.index()].1 += u64::from(node.locks[Part::Pages]);
+            }
+        }
+        for (id, node) in self.nodes.iter() {
+            let (children, locks) = below[id.index()];
+            require(id, children == node.children, "its count of children is wrong")?;
+            let covered = locks <= node.locks[Part::Pages].into();
+            require(id, covered, "it has fewer locks than its children")?;
+        }
+        for part in Part::ALL {
+            let (heap, first) = (&self.candidates[part], self.candidates[part].first());
+            let eligible = self.nodes.iter().filter(|(_, node)| node.is_candidate(part)).count();
+            let sound = heap.len() == eligible && heap.is_ordered();
+            require(first.unwrap_or(NodeId(0)), sound, "the eviction order is corrupt")?;
+        }
+        Ok(())
+    }
+
+    fn fault_in(&self, id: NodeId, node: &Node) -> Option<&'static str> {
+        if Part::ALL
+            .iter()
+            .any(|&part| node.is_candidate(part) != self.candidates[part].contains(id))
+        {
+            return Some("its place among the eviction candidates is wrong");
+        }
+        let Some(parent_id) = node.parent else {
+            let filed = node.namespace.as_deref().and_then(|namespace| self.roots.get(namespace));
+            let sound =
+                node.end == 0 && node.pages.is_empty() && node.stale != (filed == Some(&id));
+            return (!sound).then_some("it is not a proper root");
+        };
+        let Some(parent) = self.nodes.get(parent_id) else {
+            return Some("its parent does not exist");
+        };
+        if node.pages.is_empty() || node.tokens.len() != self.key_len(node.len()) {
+            return Some("its tokens are not a whole number of pages, one or more");
+        }
+        let hash = self.edge_hash(parent_id, &node.tokens, node.media.iter());
+        if hash != node.hash || self.edges.find(hash, |&other| other == id).is_none() {
+            Some("its parent cannot find it by its first page")
+        } else if parent.end + node.len() != node.end || parent.stale != node.stale {
+            Some("it does not continue its parent")
+        } else if node.window.len() > node.pages.len() {
+            Some("it has more window pages than pages")
+        } else if node.locks[Part::Window] > 0 && node.window.len() < node.pages.len() {
+            Some("its locked window has a tombstone")
+        } else if node.locks[Part::State] > 0 && node.state.is_none() {
+            Some("its locked state is gone")
+        } else {
+            None
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use batchloom_pool_alloc::{Held, PageCount, PageSize};
+
+    use super::*;
+    use crate::{Eviction, Key, Layout, Offer, Pools, PrefixCache};
+
+    #[test]
+    fn each_kind_of_damage_is_named() {
+        type Damage = fn(&mut Node);
+        let cases: [(Damage, &str); 8] = [
+            (|node| node.tokens[0] = 9, "cannot find it"),
+            (|node| node.tokens.push(9), "whole number of pages"),
+            (|node| node.parent = Some(NodeId(77)), "parent does not exist"),
+            (|node| node.end += 1, "does not continue"),
+            (|node| node.children += 1, "count of children"),
+            (|node| node.locks[Part::Pages] += 1, "fewer locks"),
+            (|node| node.locks[Part::Pages] = 0, "eviction candidates"),
+            (|node| node.locks[Part::State] = 1, "locked state"),
+        ];
+        for (damage, expected) in cases {
+            let layout = Layout::new(PageSize::new(2).unwrap());
+            let mut cache = RadixCache::new(layout, Eviction::Lru.policy());
+            let key = Key::new(&[1, 2, 3, 4]);
+            let mut prefix = cache.lock(key, PageCount(0));
+            let pages = &mut Pools::new(PageCount(2)).full.alloc(PageCount(2)).unwrap();
+            let (window, states) = (&mut Held::new(), &mut Vec::new());
+            let _ =
+                cache.insert(&mut prefix, key, Offer { end: PageCount(2), pages, window, states });
+            assert_eq!(cache.verify(), Ok(()));
+
+            damage(&mut cache.nodes[NodeId(prefix.path.node)]);
+            let what = cache.verify().unwrap_err().what;
+            assert!(what.contains(expected), "{what:?} should mention {expected:?}");
+        }
+    }
+}
