@@ -1,7 +1,9 @@
 //! The workspace's chores. `cargo xtask --help` lists them.
 
+mod bundle;
 mod lint;
 mod ptx;
+mod stand_in;
 mod test;
 mod tools;
 mod workspace;
@@ -15,6 +17,10 @@ mod flags {
         cmd xtask {
             /// Run every test, the kernels' among them. Needs only Rust and a C++ compiler.
             cmd test {}
+            /// Run only the kernels' tests, on the stand-in driver under sanitizers.
+            cmd kernels {}
+            /// Build the stand-in driver, and print the folder to put in LD_LIBRARY_PATH.
+            cmd stand-in {}
             /// Run the property tests with more cases or another seed.
             cmd proptest {
                 /// A package or its folder, such as `pool-alloc`. The default is all.
@@ -43,6 +49,8 @@ mod flags {
             cmd lint {}
             /// Run test and lint.
             cmd ci {}
+            /// Make a folder that tests and times the kernels on a GPU machine without cargo.
+            cmd gpu-bundle {}
         }
     }
 }
@@ -52,6 +60,10 @@ fn main() -> Result<()> {
     let workspace = &Workspace::discover()?;
     match task {
         XtaskCmd::Test(_) => test::all(workspace),
+        XtaskCmd::Kernels(_) => test::kernels_alone(workspace),
+        XtaskCmd::StandIn(_) => stand_in::build(workspace, &stand_in::PLAIN)
+            .map(|folder| println!("{}", folder.display())),
+        XtaskCmd::GpuBundle(_) => bundle::make(workspace),
         XtaskCmd::Proptest(args) => {
             test::properties(workspace, args.package.as_deref(), args.cases, args.seed)
         }

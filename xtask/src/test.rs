@@ -4,10 +4,42 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{tools::Run, workspace::Workspace};
+use crate::{
+    stand_in,
+    tools::Run,
+    workspace::{KERNELS, Workspace},
+};
+
+/// Every call takes the same packages and features, so that nothing is built twice.
+const TEST: &str = "test --locked --workspace --all-features";
+/// A case costs a hundred times more on the stand-in than on the twin.
+const SANITIZED_CASES: u32 = 64;
 
 pub(crate) fn all(workspace: &Workspace) -> Result<()> {
-    workspace.cargo("test --locked --workspace --all-features").run()
+    workspace.cargo(TEST).run()?;
+    // Tests in a module called `stand_in` start programs with this folder in LD_LIBRARY_PATH.
+    let driver = stand_in::build(workspace, &stand_in::PLAIN)?;
+    let mut command = workspace.cargo(&format!("{TEST} --tests --quiet -- --ignored stand_in::"));
+    command.env("BATCHLOOM_STAND_IN", driver).run()?;
+    kernels(workspace, TEST, SANITIZED_CASES, None)
+}
+
+pub(crate) fn kernels_alone(workspace: &Workspace) -> Result<()> {
+    let test = "test --locked --package batchloom-runtime --features cuda";
+    kernels(workspace, test, SANITIZED_CASES, None)
+}
+
+/// Runs the tests that need a driver. Plain `cargo test` lists them as ignored.
+fn kernels(workspace: &Workspace, test: &str, cases: u32, seed: Option<u64>) -> Result<()> {
+    let tests = workspace.executable(&format!("{test} --test kernels --no-run"), "kernels")?;
+    stand_in::SANITIZED.iter().try_for_each(|flavour| {
+        eprintln!("kernels on the stand-in driver, under the {} sanitizer", flavour.name);
+        stand_in::command(workspace, flavour, &tests)?
+            .arg("--ignored")
+            .env("PROPTEST_CASES", cases.to_string())
+            .envs(seed.map(|seed| ("PROPTEST_RNG_SEED", seed.to_string())))
+            .run()
+    })
 }
 
 pub(crate) fn properties(
@@ -20,14 +52,16 @@ pub(crate) fn properties(
     ensure!(cases > 0, "--cases must be at least 1");
     let seed = seed.unwrap_or(UNIX_EPOCH.elapsed()?.as_secs());
     let settings = [("PROPTEST_CASES", cases.to_string()), ("PROPTEST_RNG_SEED", seed.to_string())];
-    let mut command = workspace.cargo("test --locked --all-features --tests");
-    match package {
-        Some(name) => command.args(["--package", &workspace.package(name)?.name]),
-        None => command.arg("--workspace"),
+    let package = package.map(|name| workspace.package(name)).transpose()?;
+    let test = match package {
+        Some(package) => &format!("test --locked --all-features --package {}", package.name),
+        None => TEST,
     };
+    let repeat = || format!("repeat with --cases {cases} --seed {seed}");
     eprintln!("{cases} cases for each property, seed {seed}");
-    command
-        .envs(settings)
-        .run()
-        .with_context(|| format!("repeat with --cases {cases} --seed {seed}"))
+    workspace.cargo(test).arg("--tests").envs(settings).run().with_context(repeat)?;
+    if package.is_none_or(|package| workspace.root.join(KERNELS).starts_with(&package.folder)) {
+        kernels(workspace, test, cases.div_ceil(10), Some(seed)).with_context(repeat)?;
+    }
+    Ok(())
 }

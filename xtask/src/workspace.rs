@@ -53,6 +53,17 @@ impl Workspace {
         command
     }
 
+    /// Builds with the cargo command `args`, and returns the executable of the target `name`.
+    pub(crate) fn executable(&self, args: &str, name: &str) -> Result<PathBuf> {
+        let messages = self.cargo(args).arg("--message-format=json-render-diagnostics").read()?;
+        let mut messages = messages.lines().filter_map(|line| line.parse::<Value>().ok());
+        let built = |message: &Value| {
+            message["target"]["name"] == name && message["executable"].is_string()
+        };
+        let message = messages.find(built).with_context(|| format!("cargo built no `{name}`"))?;
+        text(&message, "executable").map(PathBuf::from)
+    }
+
     /// Finds a package by its name or its folder's.
     pub(crate) fn package(&self, name: &str) -> Result<&Package> {
         let named = |package: &&Package| package.name == name || package.folder.ends_with(name);

@@ -10,5 +10,6 @@ mod report;
 mod twin;
 
 pub use claims::{Claims, RowClaim};
+pub(crate) use report::KINDS;
 pub use report::{Fault, Report};
 pub use twin::Auditor;

@@ -5,7 +5,7 @@ use batchloom_invariants::{FaultKind, Finding, PoolKind};
 use super::Claims;
 
 /// The kinds that a table audit finds, in the order of `Kind` in `ownership.cu`.
-const KINDS: [FaultKind; 7] = [
+pub(crate) const KINDS: [FaultKind; 7] = [
     FaultKind::DoubleFree,
     FaultKind::UseAfterFree,
     FaultKind::TwoOwners,
@@ -80,9 +80,8 @@ impl Report {
         self.faults.iter().map(|fault| fault.finding(claims)).collect()
     }
 
-    /// Asks `tally` about each kind in turn, and keeps those with a count.
-    pub(crate) fn collect(mut tally: impl FnMut(usize, FaultKind) -> Fault) -> Self {
-        let faults = KINDS.into_iter().enumerate().map(|(index, kind)| tally(index, kind));
-        Self { faults: faults.filter(|fault| fault.count > 0).collect() }
+    /// Keeps those of `faults` that have a count.
+    pub(crate) fn new(faults: impl IntoIterator<Item = Fault>) -> Self {
+        Self { faults: faults.into_iter().filter(|fault| fault.count > 0).collect() }
     }
 }

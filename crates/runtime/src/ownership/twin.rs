@@ -2,7 +2,7 @@
 
 use batchloom_invariants::FaultKind;
 
-use super::{Claims, Fault, Report, RowClaim, claims::checksum};
+use super::{Claims, Fault, KINDS, Report, RowClaim, claims::checksum};
 
 // A page's marks: the ways in which it has been listed.
 const FREE: u8 = 1;
@@ -119,7 +119,7 @@ impl Auditor {
             let found = || rows.iter().filter(|row| wanted(row)).map(|row| row.claim.row);
             (found().count() as u64, found().min().zip(found().max()).map(Into::into))
         };
-        Report::collect(|_, kind| {
+        Report::new(KINDS.map(|kind| {
             let (count, page) = match kind {
                 FaultKind::TableMismatch => {
                     let (count, rows) = rows_where(&|row| !row.matches());
@@ -134,7 +134,7 @@ impl Auditor {
             };
             let rows = page.and_then(|page| rows_where(&|row| row.pages.contains(&page)).1);
             Fault { kind, count, page, rows }
-        })
+        }))
     }
 }
 

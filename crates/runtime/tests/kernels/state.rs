@@ -49,7 +49,7 @@ impl State {
     }
 
     /// Fills dead entries with a page that is in use, as a real table would.
-    fn with_table(mut self) -> Self {
+    pub(crate) fn with_table(mut self) -> Self {
         let ends = self.requests.iter().map(|request| request.first + request.pages().len());
         self.table = vec![vec![1; ends.max().unwrap_or(0) + 1]; self.requests.len() + 1];
         for request in &self.requests {
