@@ -3,10 +3,10 @@
 use std::{collections::VecDeque, fmt, iter, ops::Range};
 
 use crate::{
-    Config, CreateError, Kind, Layout, RankSlice, StepError,
+    Config, CreateError, Kind, Layout, RankSlice, StepError, narrow,
     request::Allowance,
     scatter,
-    store::{self, NO_ROW, Store},
+    store::{self, FIRST_ROW, NO_ROW, Store},
 };
 
 /// Names a step from [`Capturer::begin`] until it is committed.
@@ -26,6 +26,8 @@ struct Step {
     slots: Vec<u32>,
     /// Where each token is staged. Empty until the first layer arrives.
     rows: Vec<u32>,
+    /// Short rows wait here until commit; long ones go straight to `rows`.
+    tiles: Vec<u8>,
     /// This rank's part of each layer's matrix.
     slice: Range<usize>,
     captured: Vec<bool>,
@@ -174,6 +176,16 @@ impl Capturer {
         let skipped = step.captured.iter().position(|&done| has_tokens && !done);
         let skipped = skipped.map(|at| StepError::MissingLayer(self.layout().stored_layers()[at]));
         let outcome = step.error.take().or(skipped).map_or(Ok(()), Err);
+        let layout = &self.config.layout;
+        if outcome.is_ok() && narrow::is_tiled(layout) {
+            narrow::scatter_tiles(
+                layout,
+                &step.tiles,
+                &step.rows,
+                FIRST_ROW,
+                self.store.rows_mut(),
+            );
+        }
         self.settle(step, outcome.is_ok());
         outcome
     }
@@ -270,7 +282,17 @@ impl Step {
         let ids = &ids[self.slice.start * width..self.slice.end * width];
         self.reserve(config, store);
         let rows = &self.rows;
-        if scatter::scatter_layer(layout, column, ids, width, rows, NO_ROW + 1, store.rows_mut()) {
+        let suspect = if narrow::is_tiled(layout) {
+            let bytes = narrow::tiles_bytes(layout, rows.len());
+            if self.tiles.len() < bytes {
+                self.tiles.reserve_exact(bytes - self.tiles.len());
+                self.tiles.resize(bytes, 0);
+            }
+            narrow::into_tiles(layout, column, ids, width, &mut self.tiles)
+        } else {
+            narrow::into_rows(layout, column, ids, width, rows, FIRST_ROW, store.rows_mut())
+        };
+        if suspect {
             scatter::check_layer(layout, column, ids, width, |token| rows[token] != NO_ROW)?;
         }
         self.captured[column] = true;

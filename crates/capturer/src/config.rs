@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Kind, Layout, store::Store};
+use crate::{Kind, Layout, narrow, store::Store};
 
 /// What a [`Capturer`](crate::Capturer) is created from.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -56,7 +56,7 @@ impl Config {
         let (kept, staged) = (self.kept_rows(), self.staged_rows());
         Footprint {
             ids_bytes: bytes(kept),
-            staging_bytes: bytes(staged),
+            staging_bytes: bytes(staged).saturating_add(self.tiles_bytes()),
             index_bytes: Store::index_bytes(self.slots, kept.saturating_add(staged))
                 .saturating_add(8 * self.load_len() as u64),
         }
@@ -65,6 +65,11 @@ impl Config {
     pub(crate) fn load_len(&self) -> usize {
         let counted = self.count_load && self.layout.kind() == Kind::RoutedExperts;
         if counted { self.layout.load_len() } else { 0 }
+    }
+
+    fn tiles_bytes(&self) -> u64 {
+        let step_bytes = narrow::tiles_bytes(&self.layout, self.max_step_tokens as usize);
+        (step_bytes as u64).saturating_mul(self.steps_in_flight.into())
     }
 
     pub(crate) fn staged_rows(&self) -> u64 {
@@ -77,7 +82,8 @@ impl Config {
             (None, Kind::RoutedExperts) => u64::MAX,
             (None, Kind::Indexer) => {
                 let row_bytes = self.layout.row_bytes() as u64 + Store::index_bytes(0, 1);
-                let budget = self.budget_bytes.saturating_sub(Store::index_bytes(self.slots, 0));
+                let fixed = Store::index_bytes(self.slots, 0).saturating_add(self.tiles_bytes());
+                let budget = self.budget_bytes.saturating_sub(fixed);
                 (budget / row_bytes).saturating_sub(self.staged_rows()) / 2
             }
         };

@@ -103,7 +103,7 @@ impl Layout {
         }
         match limit {
             0 => return Err(CreateError::Zero("the number of ids")),
-            0x8000_0001.. => return Err(CreateError::TooLarge("the number of ids")),
+            0x8000_0000.. => return Err(CreateError::TooLarge("the number of ids")),
             _ => {}
         }
         let stored_layers = ascending_layers(stored, layers)?.into();

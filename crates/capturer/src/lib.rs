@@ -6,10 +6,12 @@ mod config;
 mod error;
 pub mod hidden;
 mod layout;
+mod narrow;
 mod request;
 mod rows;
 mod scatter;
 mod store;
+mod stream;
 pub mod wire;
 
 pub use crate::{

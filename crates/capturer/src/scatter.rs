@@ -1,12 +1,9 @@
 //! Narrowing, scattering and load counting: the CPU path, and the twin of a device kernel.
 
-use crate::{Dtype, Kind, Layout, StepError};
-
-/// Narrow cells are converted this many bytes at a time, so that the loop vectorises across tokens.
-const TILE_BYTES: usize = 2048;
-
-/// Tokens whose rows stay in the nearest cache while every layer is written to them.
-const TILE_TOKENS: usize = 64;
+use crate::{
+    Dtype, Kind, Layout, StepError,
+    narrow::{self, Bounds, TILE_TOKENS},
+};
 
 /// Narrows a step's choices, writes each token's row at its slot and counts expert load.
 ///
@@ -25,7 +22,7 @@ pub fn narrow_and_scatter<L: AsRef<[i32]>>(
     slots: &[u32],
     padding_slots: u32,
     store: &mut [u8],
-    mut load: Option<&mut [u64]>,
+    load: Option<&mut [u64]>,
 ) -> Result<(), StepError> {
     let row_bytes = layout.row_bytes();
     if row_bytes == 0 {
@@ -48,14 +45,23 @@ pub fn narrow_and_scatter<L: AsRef<[i32]>>(
         let ids = ids.ok_or(StepError::BadLength { what: "a layer's matrix", len, needed })?;
         check_layer(layout, column, ids, width, real)?;
     }
-    for (tile, slots) in slots.chunks(TILE_TOKENS).enumerate() {
-        for (column, ids) in layers.clone().into_iter().enumerate() {
-            let ids = &ids.as_ref()[tile * TILE_TOKENS * width..][..slots.len() * width];
-            scatter_layer(layout, column, ids, width, slots, padding_slots, store);
-            if let Some(load) = &mut load {
-                let counts = &mut load[column * layout.limit() as usize..];
-                count_layer(layout, ids, width, slots, padding_slots, counts);
+    if narrow::is_tiled(layout) {
+        let tile = &mut [0; narrow::MAX_TILE_BYTES][..TILE_TOKENS * row_bytes];
+        for (at, slots) in slots.chunks(TILE_TOKENS).enumerate() {
+            for (column, ids) in layers.clone().into_iter().enumerate() {
+                let ids = &ids.as_ref()[at * TILE_TOKENS * width..][..slots.len() * width];
+                narrow::into_tiles(layout, column, ids, width, tile);
             }
+            narrow::scatter_tiles(layout, tile, slots, padding_slots, store);
+        }
+    } else {
+        for (column, ids) in layers.clone().into_iter().enumerate() {
+            narrow::into_rows(layout, column, ids.as_ref(), width, slots, padding_slots, store);
+        }
+    }
+    if let Some(load) = load {
+        for (ids, counts) in layers.into_iter().zip(load.chunks_mut(layout.limit() as usize)) {
+            count_layer(layout, ids.as_ref(), width, slots, padding_slots, counts);
         }
     }
     Ok(())
@@ -131,25 +137,6 @@ pub(crate) fn check_width(layout: &Layout, width: usize) -> Result<(), StepError
     if fits { Ok(()) } else { Err(StepError::BadWidth { width, k, shared }) }
 }
 
-/// The valid values.
-#[derive(Clone, Copy)]
-struct Bounds {
-    min: i32,
-    max: i32,
-}
-
-impl Bounds {
-    fn of(layout: &Layout) -> Self {
-        Self { min: -i32::from(layout.has_sentinel()), max: (layout.limit() - 1) as i32 }
-    }
-
-    /// Without a branch, so that callers vectorise.
-    #[inline(always)]
-    fn rejects(self, value: i32) -> bool {
-        (value < self.min) | (value > self.max)
-    }
-}
-
 /// Finds the first invalid choice of a token that is `real`.
 pub(crate) fn check_layer(
     layout: &Layout,
@@ -159,7 +146,7 @@ pub(crate) fn check_layer(
     real: impl Fn(usize) -> bool,
 ) -> Result<(), StepError> {
     let bounds = Bounds::of(layout);
-    if !ids.iter().fold(false, |bad, &id| bad | bounds.rejects(id)) {
+    if ids.iter().fold(0, |margin, &id| margin | bounds.margin(id)) >= 0 {
         return Ok(());
     }
     for (token, ids) in ids.chunks_exact(width).enumerate().filter(|(token, _)| real(*token)) {
@@ -177,7 +164,7 @@ pub(crate) fn check_row(layout: &Layout, token: usize, row: &[u8]) -> Result<(),
     fn first_bad(layout: &Layout, dtype: Dtype, row: &[u8]) -> Option<(usize, i32)> {
         let (bounds, sentinel) = (Bounds::of(layout), layout.has_sentinel());
         let values = row.chunks_exact(dtype.bytes()).map(|value| dtype.widen(value, sentinel));
-        let bad = values.clone().fold(false, |bad, value| bad | bounds.rejects(value));
+        let bad = values.clone().fold(0, |margin, value| margin | bounds.margin(value)) < 0;
         if bad { values.enumerate().find(|&(_, value)| bounds.rejects(value)) } else { None }
     }
     let bad = match layout.dtype() {
@@ -189,95 +176,4 @@ pub(crate) fn check_row(layout: &Layout, token: usize, row: &[u8]) -> Result<(),
         let (layer, limit) = (layout.stored_layers()[at / layout.k()], layout.limit());
         Err(StepError::BadValue { token, layer, value, limit })
     })
-}
-
-/// Writes one layer's cell into each token's row, skipping rows below `first_row`.
-///
-/// Returns whether it met an invalid value. That may be padding's or a shared expert's, which
-/// [`check_layer`] settles; checking on the way saves reading the matrix twice.
-pub(crate) fn scatter_layer(
-    layout: &Layout,
-    column: usize,
-    ids: &[i32],
-    width: usize,
-    rows: &[u32],
-    first_row: u32,
-    store: &mut [u8],
-) -> bool {
-    let (bounds, dtype) = (Bounds::of(layout), layout.dtype());
-    let (cell_bytes, stride) = (layout.cell_bytes(), width * dtype.bytes());
-    let cells = &mut store[column * cell_bytes..];
-    let mut target = Target { cells, row_bytes: layout.row_bytes(), first_row };
-    let mut suspect = false;
-    if stride > TILE_BYTES / 8 {
-        for (ids, &row) in ids.chunks_exact(width).zip(rows) {
-            if let Some(cell) = target.cell(row, cell_bytes) {
-                suspect |= narrow(bounds, dtype, &ids[..layout.k()], cell);
-            }
-        }
-        return suspect;
-    }
-    let mut tile = [0; TILE_BYTES];
-    let tokens = TILE_BYTES / stride;
-    for (ids, rows) in ids.chunks(tokens * width).zip(rows.chunks(tokens)) {
-        suspect |= narrow(bounds, dtype, ids, &mut tile);
-        // A constant size turns each copy into one move instead of a call.
-        match cell_bytes {
-            2 => target.copy(&tile, stride, rows, 2),
-            4 => target.copy(&tile, stride, rows, 4),
-            6 => target.copy(&tile, stride, rows, 6),
-            8 => target.copy(&tile, stride, rows, 8),
-            12 => target.copy(&tile, stride, rows, 12),
-            16 => target.copy(&tile, stride, rows, 16),
-            20 => target.copy(&tile, stride, rows, 20),
-            _ => target.copy(&tile, stride, rows, cell_bytes),
-        }
-    }
-    suspect
-}
-
-/// One layer's cells within an array of rows.
-struct Target<'a> {
-    cells: &'a mut [u8],
-    row_bytes: usize,
-    first_row: u32,
-}
-
-impl Target<'_> {
-    #[inline(always)]
-    fn cell(&mut self, row: u32, cell_bytes: usize) -> Option<&mut [u8]> {
-        (row >= self.first_row)
-            .then(|| &mut self.cells[row as usize * self.row_bytes..][..cell_bytes])
-    }
-
-    #[inline(always)]
-    fn copy(&mut self, tile: &[u8], stride: usize, rows: &[u32], cell_bytes: usize) {
-        for (source, &row) in tile.chunks_exact(stride).zip(rows) {
-            if let Some(cell) = self.cell(row, cell_bytes) {
-                cell.copy_from_slice(&source[..cell_bytes]);
-            }
-        }
-    }
-}
-
-fn narrow(bounds: Bounds, dtype: Dtype, ids: &[i32], out: &mut [u8]) -> bool {
-    #[inline(always)]
-    fn cast<const N: usize>(
-        bounds: Bounds,
-        ids: &[i32],
-        out: &mut [u8],
-        to_bytes: impl Fn(i32) -> [u8; N],
-    ) -> bool {
-        let mut bad = 0;
-        for (out, &id) in out.as_chunks_mut().0.iter_mut().zip(ids) {
-            *out = to_bytes(id);
-            bad |= -i32::from(bounds.rejects(id));
-        }
-        bad != 0
-    }
-    match dtype {
-        Dtype::U8 => cast(bounds, ids, out, |id| [id as u8]),
-        Dtype::U16 => cast(bounds, ids, out, |id| (id as u16).to_le_bytes()),
-        Dtype::I32 => cast(bounds, ids, out, i32::to_le_bytes),
-    }
 }

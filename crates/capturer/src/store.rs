@@ -1,14 +1,16 @@
 //! A pool of narrowed rows, and the map from KV slots to them.
 //!
-//! A step is staged in rows of the same pool that no slot points to yet, so committing it moves no
-//! values. The pool may have fewer rows than there are slots; it then drops the least used.
+//! A step is staged in rows of the same pool that no slot points to yet, so committing long rows
+//! moves no values. The pool may have fewer rows than there are slots; it then drops
+//! the least used.
 
 use std::{fmt, ops::Range};
 
 use crate::buffer::Buffer;
 
-/// Rows are numbered from 1. This stands for a slot without a row.
+/// Stands for a slot without a row, and for padding.
 pub(crate) const NO_ROW: u32 = 0;
+pub(crate) const FIRST_ROW: u32 = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -42,7 +44,7 @@ impl Store {
             row_of_slot: collect(std::iter::repeat_n(NO_ROW, slots as usize))?,
             slot_of_row: collect(std::iter::repeat_n(0, numbers))?,
             states: collect(std::iter::repeat_n(State::Unmapped, numbers))?,
-            free: collect((0..rows).rev().map(|row| row + 1))?,
+            free: collect((0..rows).rev().map(|row| row + FIRST_ROW))?,
             hand: 0,
         })
     }

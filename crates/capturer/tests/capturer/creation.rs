@@ -18,7 +18,7 @@ fn f23_ids_take_the_narrowest_type_and_the_budget_is_checked_first() {
     assert_eq!(refused, CreateError::OverBudget { needed_bytes, budget_bytes });
 
     // No machine could allocate this, so the refusal must come first.
-    let huge = Layout::indexer(1 << 16, 1 << 20, 1 << 31).unwrap();
+    let huge = Layout::indexer(1 << 16, 1 << 20, 1 << 30).unwrap();
     let refused = Capturer::new(Config::new(huge, u32::MAX, 1, u32::MAX));
     assert!(matches!(refused, Err(CreateError::OverBudget { .. })));
 }
