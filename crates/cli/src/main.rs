@@ -1,5 +1,7 @@
 //! The `batchloom` command.
 
+mod audit;
+mod device;
 mod input;
 mod output;
 
@@ -24,7 +26,10 @@ struct Cli {
 }
 
 #[derive(Debug, Subcommand)]
-enum Command {}
+enum Command {
+    /// Check who holds each page in a snapshot
+    Audit(audit::Args),
+}
 
 /// How a command that could read its input ended. Bad usage or input is an `Err`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,6 +42,7 @@ enum Verdict {
 fn run(cli: Cli) -> anyhow::Result<Verdict> {
     let format = if cli.json { Format::Json } else { Format::Table };
     match cli.command {
+        Some(Command::Audit(args)) => audit::run(args, format),
         None => Ok(Verdict::Clean),
     }
 }

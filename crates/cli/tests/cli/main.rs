@@ -1,0 +1,4 @@
+//! End-to-end tests of the command.
+
+mod audit;
+mod driver;
