@@ -4,6 +4,8 @@ mod audit;
 mod device;
 mod input;
 mod output;
+mod size;
+mod trace;
 
 use std::{io, process::ExitCode};
 
