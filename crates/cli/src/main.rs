@@ -4,6 +4,7 @@ mod audit;
 mod device;
 mod input;
 mod output;
+mod policy;
 mod size;
 mod trace;
 
@@ -31,6 +32,8 @@ struct Cli {
 enum Command {
     /// Check who holds each page in a snapshot
     Audit(audit::Args),
+    /// List graph buckets, and merge or validate batch limits
+    Policy(policy::Args),
 }
 
 /// How a command that could read its input ended. Bad usage or input is an `Err`.
@@ -45,6 +48,7 @@ fn run(cli: Cli) -> anyhow::Result<Verdict> {
     let format = if cli.json { Format::Json } else { Format::Table };
     match cli.command {
         Some(Command::Audit(args)) => audit::run(args, format),
+        Some(Command::Policy(args)) => policy::run(args, format),
         None => Ok(Verdict::Clean),
     }
 }

@@ -2,3 +2,4 @@
 
 mod audit;
 mod driver;
+mod policy;
