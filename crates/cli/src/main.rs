@@ -6,6 +6,7 @@ mod input;
 mod output;
 mod policy;
 mod size;
+mod topk;
 mod trace;
 
 use std::{io, process::ExitCode};
@@ -34,6 +35,7 @@ enum Command {
     Audit(audit::Args),
     /// List graph buckets, and merge or validate batch limits
     Policy(policy::Args),
+    Topk(topk::Args),
 }
 
 /// How a command that could read its input ended. Bad usage or input is an `Err`.
@@ -49,6 +51,7 @@ fn run(cli: Cli) -> anyhow::Result<Verdict> {
     match cli.command {
         Some(Command::Audit(args)) => audit::run(args, format),
         Some(Command::Policy(args)) => policy::run(args, format),
+        Some(Command::Topk(args)) => topk::run(args, format),
         None => Ok(Verdict::Clean),
     }
 }

@@ -3,3 +3,4 @@
 mod audit;
 mod driver;
 mod policy;
+mod topk;
