@@ -1,6 +1,7 @@
 //! The `batchloom` command.
 
 mod audit;
+mod cache;
 mod device;
 mod input;
 mod output;
@@ -33,6 +34,8 @@ struct Cli {
 enum Command {
     /// Check who holds each page in a snapshot
     Audit(audit::Args),
+    /// Count a trace's prefix-cache hits at several capacities and eviction policies
+    Cache(cache::Args),
     /// List graph buckets, and merge or validate batch limits
     Policy(policy::Args),
     Topk(topk::Args),
@@ -50,6 +53,7 @@ fn run(cli: Cli) -> anyhow::Result<Verdict> {
     let format = if cli.json { Format::Json } else { Format::Table };
     match cli.command {
         Some(Command::Audit(args)) => audit::run(args, format),
+        Some(Command::Cache(args)) => cache::run(args, format),
         Some(Command::Policy(args)) => policy::run(args, format),
         Some(Command::Topk(args)) => topk::run(args, format),
         None => Ok(Verdict::Clean),

@@ -13,7 +13,7 @@ use anyhow::Result;
 use batchloom_pool_alloc::PageSize;
 use batchloom_prefix_cache::Namespace;
 
-pub(crate) use self::prompt::TracePrompt;
+pub(crate) use self::{fields::MAX_PROMPT_TOKENS, prompt::TracePrompt};
 use crate::{input, size};
 
 const MAX_FILE_MIB: u64 = 1024;

@@ -1,6 +1,6 @@
 //! A prompt whose tokens are made up only when they are needed.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use batchloom_pool_alloc::{PageSize, TokenCount};
 use batchloom_prefix_cache::Token;
@@ -33,17 +33,20 @@ impl TracePrompt {
 
     /// Appends the tokens. Equal blocks give equal tokens; others differ from the first token on.
     pub(crate) fn write(&self, into: &mut Vec<Token>) {
-        let Some(block) = self.block else {
-            return into.extend_from_slice(&self.items);
+        self.write_part(0..self.len.0, into);
+    }
+
+    /// Appends the tokens at these positions, which must exist.
+    pub(crate) fn write_part(&self, Range { start, end }: Range<u32>, into: &mut Vec<Token>) {
+        let Some(block) = self.block.map(PageSize::get) else {
+            return into.extend_from_slice(&self.items[start as usize..end as usize]);
         };
-        into.reserve(self.len.as_usize());
-        let mut left = self.len.0;
-        for &number in self.items.iter() {
-            let count = left.min(block.get());
+        into.reserve((end - start) as usize);
+        for index in start / block..end.div_ceil(block) {
             // An odd multiplier permutes the numbers, so blocks do not look like shifted copies.
-            let first = MADE_UP | (number.wrapping_mul(0x9E37_79B1) % MADE_UP);
-            into.extend((0..count).map(|offset| first ^ offset));
-            left -= count;
+            let first = MADE_UP | (self.items[index as usize].wrapping_mul(0x9E37_79B1) % MADE_UP);
+            let offsets = start.saturating_sub(index * block)..block.min(end - index * block);
+            into.extend(offsets.map(|offset| first ^ offset));
         }
     }
 }
