@@ -3,6 +3,7 @@
 mod audit;
 mod cache;
 mod device;
+mod html;
 mod input;
 mod output;
 mod policy;
