@@ -129,7 +129,7 @@ fn bad_input_is_named_and_gives_no_partial_report() {
 fn model(
     prompts: &[Vec<u32>],
     (page, pages): (usize, usize),
-    keep: fn(&[u32], &[Vec<u32>], &[Vec<u32>]) -> usize,
+    keep: impl Fn(&[u32], &[Vec<u32>], &[Vec<u32>]) -> usize,
 ) -> u64 {
     let (mut cached, mut hits) = (BTreeSet::new(), 0);
     for (now, prompt) in prompts.iter().enumerate() {

@@ -58,6 +58,11 @@ impl KvManager {
         }
         if len > sequence.reserved {
             if self.layout.states.is_some() {
+                // The first step, or the one that replaces it after a truncation.
+                if !sequence.served && sequence.reserved == sequence.committed {
+                    let cached = sequence.prefix.state.as_ref().map(SavedId::locked_by);
+                    self.orders.push(cached.map_or(Order::Zero, Order::Restore));
+                }
                 self.order_saves(sequence, len);
             }
             sequence.reserved = len;
@@ -86,10 +91,6 @@ impl KvManager {
         sure(pools.window.extend_to(&mut own.window, window));
         sure(pools.states.extend_to(&mut own.states, SlotCount(demand[PoolId::State])));
         sure(pools.rows.extend_to(&mut own.rows, RowCount(demand[PoolId::Row])));
-        if demand[PoolId::State] > 0 {
-            let cached = sequence.prefix.state.as_ref().map(SavedId::locked_by);
-            self.orders.push(cached.map_or(Order::Zero, Order::Restore));
-        }
         sequence.room = self.layout.page.tokens_in(sequence.pages());
         sequence.first_step.get_or_insert(self.deferred.next_step());
         Ok(())
