@@ -14,6 +14,7 @@ pub(crate) fn make(workspace: &Workspace) -> Result<()> {
         ("batchloom", "build --locked --release --package batchloom".into(), "batchloom"),
         ("kernel-tests", format!("test {RUNTIME} --no-run --test kernels"), "kernels"),
         ("ownership-bench", format!("build {RUNTIME} --bench ownership"), "ownership"),
+        ("capture-bench", format!("build {RUNTIME} --bench capture"), "capture"),
     ];
     let mut files = Vec::new();
     for (name, build, target) in executables {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Names a step from [`Capturer::begin`] until it is committed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[must_use = "later steps cannot be committed until this one is"]
 pub struct StepId(u64);
 
@@ -18,6 +18,17 @@ impl fmt::Display for StepId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "step {}", self.0)
     }
+}
+
+/// What a device needs in order to narrow a step's choices.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct StepView<'a> {
+    /// The step.
+    pub id: StepId,
+    /// The slot of each of this rank's tokens.
+    pub slots: &'a [u32],
+    /// Where those tokens start in each layer's matrix.
+    pub first_token: usize,
 }
 
 /// A step in flight. Its buffers are reused, so steady decode allocates nothing.
@@ -113,6 +124,11 @@ impl Capturer {
         }))
     }
 
+    /// The settings that it was created from.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
     /// The shape of the rows.
     pub fn layout(&self) -> &Layout {
         &self.config.layout
@@ -166,6 +182,17 @@ impl Capturer {
         })
     }
 
+    /// The newest step, for choices that are narrowed elsewhere. Their `[stored layers, tokens,
+    /// width]` is checked as [`Capturer::capture`] would check it.
+    pub fn describe_step(&self, shape: [usize; 3]) -> Result<StepView<'_>, StepError> {
+        let [layers, tokens, width] = shape;
+        let step = self.in_flight.back().ok_or(StepError::NoStep)?;
+        scatter::exact_len("the list of layers", layers, step.captured.len())?;
+        step.check_matrix(&self.config, tokens.saturating_mul(width), width)?;
+        let id = StepId(self.settled + self.in_flight.len() as u64 - 1);
+        Ok(StepView { id, slots: &step.slots, first_token: step.slice.start })
+    }
+
     /// Makes the oldest step's rows readable.
     ///
     /// [`StepError::OutOfOrder`] changes nothing. After any other error the step is over and its
@@ -186,8 +213,7 @@ impl Capturer {
                 self.store.rows_mut(),
             );
         }
-        self.settle(step, outcome.is_ok());
-        outcome
+        self.count_and_settle(step, outcome)
     }
 
     /// [`Capturer::commit`] for rows that a device or another process has narrowed: one row of
@@ -195,6 +221,23 @@ impl Capturer {
     pub fn commit_narrowed(&mut self, id: StepId, rows: &[u8]) -> Result<(), StepError> {
         let mut step = self.pop_oldest(id)?;
         let outcome = step.fill(&self.config, &mut self.store, rows);
+        self.count_and_settle(step, outcome)
+    }
+
+    /// [`Capturer::commit_narrowed`] for rows that were counted too: `load` is the step's own,
+    /// and as long as [`Capturer::load`].
+    pub fn commit_counted(
+        &mut self,
+        id: StepId,
+        rows: &[u8],
+        load: &[u32],
+    ) -> Result<(), StepError> {
+        let mut step = self.pop_oldest(id)?;
+        let outcome = scatter::exact_len("the load table", load.len(), self.load.len())
+            .and_then(|()| step.fill(&self.config, &mut self.store, rows));
+        if outcome.is_ok() {
+            self.load.iter_mut().zip(load).for_each(|(sum, &count)| *sum += u64::from(count));
+        }
         self.settle(step, outcome.is_ok());
         outcome
     }
@@ -222,15 +265,25 @@ impl Capturer {
         step.ok_or(StepError::OutOfOrder(id))
     }
 
+    fn count_and_settle(
+        &mut self,
+        step: Step,
+        outcome: Result<(), StepError>,
+    ) -> Result<(), StepError> {
+        if outcome.is_ok() && !self.load.is_empty() {
+            for &row in step.rows.iter().filter(|&&row| row != NO_ROW) {
+                scatter::count_row(&self.config.layout, self.store.row(row), &mut self.load);
+            }
+        }
+        self.settle(step, outcome.is_ok());
+        outcome
+    }
+
     fn settle(&mut self, mut step: Step, keep: bool) {
         if keep {
             for (&slot, row) in step.slots.iter().zip(step.rows.drain(..)) {
-                if row == NO_ROW {
-                    continue;
-                }
-                self.store.map(slot, row);
-                if !self.load.is_empty() {
-                    scatter::count_row(&self.config.layout, self.store.row(row), &mut self.load);
+                if row != NO_ROW {
+                    self.store.map(slot, row);
                 }
             }
         } else {
@@ -259,6 +312,20 @@ impl Step {
         }
     }
 
+    fn check_matrix(&self, config: &Config, len: usize, width: usize) -> Result<(), StepError> {
+        scatter::check_width(&config.layout, width)?;
+        let tokens = len / width;
+        let limit = config.dp_size.saturating_mul(config.max_step_tokens as usize);
+        if tokens > limit {
+            return Err(StepError::TooManyTokens { tokens, limit });
+        }
+        if tokens < self.slice.end || !len.is_multiple_of(width) {
+            let needed = self.slice.end.saturating_mul(width);
+            return Err(StepError::BadLength { what: "a layer's matrix", len, needed });
+        }
+        Ok(())
+    }
+
     fn capture(
         &mut self,
         config: &Config,
@@ -269,16 +336,7 @@ impl Step {
     ) -> Result<(), StepError> {
         let layout = &config.layout;
         let column = scatter::column_of(layout, layer)?;
-        scatter::check_width(layout, width)?;
-        let (len, tokens) = (ids.len(), ids.len() / width);
-        let limit = config.dp_size.saturating_mul(config.max_step_tokens as usize);
-        if tokens > limit {
-            return Err(StepError::TooManyTokens { tokens, limit });
-        }
-        if tokens < self.slice.end || !len.is_multiple_of(width) {
-            let needed = self.slice.end.saturating_mul(width);
-            return Err(StepError::BadLength { what: "a layer's matrix", len, needed });
-        }
+        self.check_matrix(config, ids.len(), width)?;
         let ids = &ids[self.slice.start * width..self.slice.end * width];
         self.reserve(config, store);
         let rows = &self.rows;

@@ -15,7 +15,7 @@ mod stream;
 pub mod wire;
 
 pub use crate::{
-    capturer::{Capturer, StepId, hook},
+    capturer::{Capturer, StepId, StepView, hook},
     config::{Config, Footprint, IndexerLayers, RankSlice, StepLimits},
     error::{CreateError, OpenError, ReadError, StepError},
     layout::{Dtype, Kind, Layout},

@@ -4,16 +4,15 @@
 //! everything. `kernels/bundle/ownership_torch.py` times the same states in PyTorch.
 #![expect(unsafe_code, reason = "the graph is captured as an engine would capture it")]
 
-use std::{env, error::Error, time::Instant};
+mod timing;
 
 use batchloom_invariants::{Holdings, Ledger, Owner, PoolFigures, PoolKind, RowUse};
 use batchloom_runtime::{
     cuda::{Device, DeviceAuditor, DeviceTable},
     ownership::{Auditor, Claims},
 };
-use cudarc::driver::{CudaContext, sys};
 
-type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+use crate::timing::{Result, has_flag, median_us, print, time_graph};
 
 const POOL: PoolKind = PoolKind::Full;
 
@@ -61,36 +60,18 @@ impl Holdings for State {
     }
 }
 
-/// The median is of many short samples, so the ones that other programs interrupt do not count.
-fn median_us(samples: usize, mut job: impl FnMut() -> Result) -> Result<f64> {
-    job()?;
-    let mut times = Vec::new();
-    for _ in 0..samples {
-        let start = Instant::now();
-        job()?;
-        times.push(start.elapsed().as_secs_f64() * 1e6);
-    }
-    times.sort_by(f64::total_cmp);
-    Ok(times[samples / 2])
-}
-
-fn print(state: &State, device: &str, path: &str, us: f64) {
-    let name = state.name;
-    println!(r#"{{"state":"{name}","device":"{device}","path":"{path}","us":{us:.1}}}"#);
-}
-
 fn time_twin(state: &State, claims: &mut Claims, samples: usize) -> Result {
     let gather = median_us(samples, || {
         claims.gather(POOL, state);
         Ok(())
     });
-    print(state, "cpu", "gather", gather?);
+    print(state.name, "cpu", "gather", gather?);
     let mut auditor = Auditor::default();
     let check = median_us(samples, || {
         assert!(auditor.check(claims, |row| &state.rows[row as usize]).is_clean());
         Ok(())
     });
-    print(state, "cpu", "twin", check?);
+    print(state.name, "cpu", "twin", check?);
     Ok(())
 }
 
@@ -104,42 +85,17 @@ fn time_kernel(state: &State, claims: &Claims, samples: usize) -> Result {
         assert!(auditor.wait()?.is_some_and(|report| report.is_clean()));
         Ok(())
     });
-    print(state, device.name(), "upload, kernels and wait", round_trip?);
+    print(state.name, device.name(), "upload, kernels and wait", round_trip?);
 
-    let context = CudaContext::new(0)?;
-    // SAFETY: there is one stream, which `device` keeps alive.
-    let stream = unsafe {
-        context.disable_event_tracking();
-        context.wrap_borrowed_stream(device.raw_stream().cast())
-    };
-    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
     // SAFETY: the graph is dropped before the auditor and the table.
-    unsafe { auditor.enqueue(&table) }?;
-    let graph = stream.end_capture(sys::CUgraphInstantiate_flags_enum(0))?.ok_or("no graph")?;
-
-    // Writing several times the size of L2 leaves nothing of the audit's data in it.
-    let mut ballast = stream.alloc_zeros::<u8>(256 << 20)?;
-    let burst = samples.min(20);
-    let mut per_launch = |flush: bool, audit: bool| {
-        let us = median_us(samples.div_ceil(burst), || {
-            for _ in 0..burst {
-                flush.then(|| stream.memset_zeros(&mut ballast)).transpose()?;
-                audit.then(|| graph.launch()).transpose()?;
-            }
-            Ok(stream.synchronize()?)
-        });
-        us.map(|us| us / burst as f64)
-    };
-    print(state, device.name(), "graph, warm", per_launch(false, true)?);
-    print(state, device.name(), "graph, cold", per_launch(true, true)? - per_launch(true, false)?);
+    time_graph(state.name, &device, samples, || Ok(unsafe { auditor.enqueue(&table) }?))?;
     auditor.watch()?;
     assert!(auditor.wait()?.is_some_and(|report| report.is_clean()));
     Ok(())
 }
 
 fn main() -> Result {
-    let has = |flag: &str| env::args().any(|arg| arg == flag);
-    let samples = if has("--once") { 1 } else { 301 };
+    let samples = if has_flag("--once") { 1 } else { 301 };
     let mut claims = Claims::default();
     for state in [
         State::new("1M tokens, page 1", 1 << 20, 1, 0),
@@ -147,7 +103,7 @@ fn main() -> Result {
         State::new("4M tokens, page 64, cached", 1 << 16, 64, 50_000),
     ] {
         time_twin(&state, &mut claims, samples)?;
-        if has("--cuda") {
+        if has_flag("--cuda") {
             time_kernel(&state, &claims, samples)?;
         }
     }

@@ -23,12 +23,16 @@
 #![expect(unsafe_code, reason = "the driver takes raw addresses")]
 
 mod auditor;
+mod capturer;
+mod choices;
 mod device;
 mod kernel;
 mod memory;
 mod table;
 
 pub use auditor::DeviceAuditor;
+pub use capturer::DeviceCapturer;
+pub use choices::{ChoicesView, DeviceChoices};
 pub use device::Device;
 pub use table::{DeviceTable, TableView};
 
@@ -77,8 +81,8 @@ pub enum CudaError {
         /// The entries in each.
         width: u32,
     },
-    /// The table is updated on another stream, so the audit could overtake an update.
-    #[error("the table and the auditor were made on different streams")]
+    /// The table or the choices are written on another stream, which the kernel could overtake.
+    #[error("the kernel and its input were made on different streams")]
     OtherStream,
     /// An audit was started before the last one's report was taken.
     #[error("the last audit's report has not been taken")]
@@ -89,6 +93,15 @@ pub enum CudaError {
     /// A graph would freeze this call's data, and replay it stale.
     #[error("this call cannot be captured in a graph")]
     Capturing,
+    /// The capturer refused the step, or the step's choices are invalid.
+    #[error(transparent)]
+    Step(#[from] batchloom_capturer::StepError),
+    /// A step was committed whose capture was never queued, or was queued again.
+    #[error("the capture kernel ran {0} times between the step's upload and watch, not once")]
+    Launches(u64),
+    /// The capturer's settings are not those that the device's buffers were sized for.
+    #[error("the device capturer was made for another capturer")]
+    OtherCapturer,
 }
 
 impl From<cudarc::driver::DriverError> for CudaError {

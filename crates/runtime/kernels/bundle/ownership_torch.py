@@ -4,14 +4,10 @@ It finds the same seven kinds of fault, with fixed shapes and one read at the en
 capture it. It does less than the kernel: it counts, names no page or row, and uploads nothing.
 """
 
-import argparse
-import json
-import statistics
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from timing import choose_device, median_us, report, time_graph
 
 KINDS = ["double_free", "use_after_free", "two_owners", "out_of_range", "zero", "mismatch", "lost"]
 STATES = [
@@ -100,55 +96,22 @@ def check_planted_faults(state: State) -> None:
     expect()
 
 
-def median_us(job: Callable[[], object], samples: int) -> float:
-    times = []
-    for _ in range(samples + 1):
-        start = time.perf_counter_ns()
-        job()
-        times.append((time.perf_counter_ns() - start) / 1e3)
-    return statistics.median(times[1:])
-
-
-def time_graph(state: State) -> dict[str, float]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        counts = audit(state)
-    ballast = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-
-    def per_launch(*jobs: Callable[[], object]) -> float:
-        def burst() -> None:
-            for job in jobs * 20:
-                job()
-            torch.cuda.synchronize()
-
-        return median_us(burst, 15) / 20
-
-    warm = per_launch(graph.replay)
-    cold = per_launch(ballast.zero_, graph.replay) - per_launch(ballast.zero_)
-    if counts.any():
-        raise SystemExit("the PyTorch graph found a fault in a healthy state")
-    return {"pytorch graph, warm": warm, "pytorch graph, cold": cold}
-
-
 def time_state(state: State) -> dict[str, float]:
+    counts = audit(state)
     times = {"pytorch": median_us(lambda: audit(state).tolist(), 21)}
-    return times | time_graph(state) if state.table.is_cuda else times
+    if state.table.is_cuda:
+        times |= time_graph(lambda: counts.copy_(audit(state)), 15)
+    if counts.any():
+        raise SystemExit("the PyTorch audit found a fault in a healthy state")
+    return times
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
-    device = parser.parse_args().device
-    if device == "cuda" and not torch.cuda.is_available():
-        raise SystemExit("PyTorch sees no GPU")
-    torch.set_num_threads(1)
-    device_name = torch.cuda.get_device_name() if device == "cuda" else "cpu"
+    device = choose_device(__doc__)
     for name, total, page_tokens, cached_pages in STATES:
         state = build(total, page_tokens, cached_pages, device)
         check_planted_faults(state)
-        for path, us in time_state(state).items():
-            line = {"state": name, "device": device_name, "path": path, "us": round(us, 1)}
-            print(json.dumps(line, separators=(",", ":")))
+        report(name, device, time_state(state))
 
 
 if __name__ == "__main__":

@@ -251,7 +251,7 @@ impl DeviceAuditor {
     /// # Safety
     /// As for [`enqueue`](Self::enqueue).
     unsafe fn launch(&mut self, args: &Args) -> Result<()> {
-        self.tallies.clear(&self.device)?;
+        self.tallies.clear_start(&self.device, TALLIES_BYTES)?;
         for kernel in &self.kernels {
             // A full grid, because a graph cannot resize it for later claims.
             // SAFETY: the header is all zeros or describes live buffers; the caller vouches for
@@ -259,6 +259,6 @@ impl DeviceAuditor {
             unsafe { kernel.launch(args, u32::MAX) }?;
         }
         // SAFETY: the memory is read only while a report is pending, and so after `watch`.
-        unsafe { self.downloaded.download(&self.tallies) }
+        unsafe { self.downloaded.download(&self.tallies, TALLIES_BYTES) }
     }
 }

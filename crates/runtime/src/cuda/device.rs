@@ -49,6 +49,11 @@ impl Device {
         Ok(Self { name: context.name()?.into(), blocks, stream })
     }
 
+    /// The same GPU, with a stream that is not ordered against this one.
+    pub(super) fn with_new_stream(&self) -> Result<Self> {
+        Ok(Self { stream: self.stream.context().new_stream()?, ..self.clone() })
+    }
+
     /// The GPU's name, as the driver gives it.
     pub fn name(&self) -> &str {
         &self.name
@@ -92,7 +97,7 @@ fn primary_context(ordinal: u16) -> Result<Arc<CudaContext>> {
         return Err(CudaError::TooOld { needed: "compute capability 8.0", found });
     }
     // cudarc's own events would break graph capture. This handle is ours alone.
-    // SAFETY: each buffer is used on one stream, and `Pinned` keeps its own event.
+    // SAFETY: we order streams, and guard `Pinned` memory, with events of our own.
     unsafe { context.disable_event_tracking() };
     Ok(context)
 }

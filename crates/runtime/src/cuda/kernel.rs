@@ -11,7 +11,7 @@ use cudarc::{
 use super::{Device, Result};
 
 /// `BLOCK_THREADS` in `common.cuh`.
-const BLOCK_THREADS: u32 = 256;
+pub(super) const BLOCK_THREADS: u32 = 256;
 
 /// A kernel whose one parameter is the `#[repr(C)]` struct `Args`.
 #[derive(Debug)]

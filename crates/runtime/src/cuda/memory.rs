@@ -33,8 +33,9 @@ impl Buffer {
         Ok(())
     }
 
-    pub(super) fn clear(&mut self, device: &Device) -> Result<()> {
-        Ok(device.stream.memset_zeros(&mut self.memory)?)
+    /// Queues the zeroing of the first `bytes` on `device`'s stream.
+    pub(super) fn clear_start(&mut self, device: &Device, bytes: usize) -> Result<()> {
+        Ok(device.stream.memset_zeros(&mut self.memory.slice_mut(..bytes))?)
     }
 }
 
@@ -67,22 +68,26 @@ impl Pinned {
         ptr::with_exposed_provenance_mut(self.address)
     }
 
-    /// Queues a copy of all of `source`. A graph may capture this.
+    /// Queues a copy of the first `bytes` of `source`. A graph may capture this.
     ///
     /// # Safety
     /// [`release`](Self::release) must come between each such copy and the next `wait`.
-    pub(super) unsafe fn download(&mut self, source: &Buffer) -> Result<()> {
-        assert_eq!(source.bytes(), self.memory.len());
+    pub(super) unsafe fn download(&mut self, source: &Buffer, bytes: usize) -> Result<()> {
+        assert!(bytes <= source.bytes() && bytes <= self.memory.len());
         let (host, stream) = (self.start().cast(), self.device.stream.cu_stream());
         self.device.stream.context().bind_to_thread()?;
-        // SAFETY: both sides have this size, and `drop` waits for the stream.
-        Ok(unsafe { sys::cuMemcpyDtoHAsync_v2(host, source.address, source.bytes(), stream) }
-            .result()?)
+        // SAFETY: both sides hold `bytes`, and `drop` waits for the stream.
+        Ok(unsafe { sys::cuMemcpyDtoHAsync_v2(host, source.address, bytes, stream) }.result()?)
     }
 
     /// Marks the point in the stream after which the host may use the memory again.
     pub(super) fn release(&mut self) -> Result<()> {
         Ok(self.released.record(&self.device.stream)?)
+    }
+
+    /// Makes later work on `other`'s stream wait for the last release. The host does not wait.
+    pub(super) fn order_before(&self, other: &Device) -> Result<()> {
+        Ok(other.stream.wait(&self.released)?)
     }
 
     pub(super) fn is_ready(&self) -> Result<bool> {

@@ -1,61 +1,18 @@
-//! The kernels against their twin, through cudarc, on the stand-in driver or a real one.
+//! The ownership kernel against its twin, through cudarc, on the stand-in driver or a real one.
 #![expect(unsafe_code, reason = "these tests play an engine that holds raw CUDA handles")]
-
-use std::sync::Arc;
 
 use batchloom_invariants::{FaultKind, Owner};
 use batchloom_runtime::{
     cuda::{CudaError, Device, DeviceAuditor, DeviceTable, TableView},
     ownership::Report,
 };
-use cudarc::driver::{CudaContext, CudaGraph, CudaStream, DevicePtr, result, sys};
+use cudarc::driver::DevicePtr;
 use proptest::{collection::vec, prelude::*, sample::Index};
 
-use crate::state::{self, Request, State};
-
-/// The stand-in's count of the times that this thread waited. A real driver has none.
-fn host_waits() -> Option<u64> {
-    // SAFETY: the driver is loaded already, and this is the function's signature.
-    unsafe {
-        let driver = libloading::Library::new("libcuda.so.1").unwrap();
-        driver.get::<extern "C" fn() -> u64>("standInHostWaits").ok().map(|waits| waits())
-    }
-}
-
-/// An engine with a stream of its own, and the runtime's device on that stream.
-struct Engine {
-    device: Device,
-    stream: Arc<CudaStream>,
-}
-
-impl Engine {
-    fn new() -> Self {
-        Device::open().expect("these tests need a driver");
-        let context = CudaContext::new(0).unwrap();
-        // SAFETY: the engine uses one stream.
-        unsafe { context.disable_event_tracking() };
-        let stream = context.new_stream().unwrap();
-        // SAFETY: each test makes its engine first, and so drops it last.
-        let device = unsafe { Device::on_stream(0, stream.cu_stream().cast()) }.unwrap();
-        Self { device, stream }
-    }
-
-    fn capture(&self, work: impl FnOnce()) -> CudaGraph {
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        self.stream.begin_capture(mode).unwrap();
-        work();
-        self.stream.end_capture(sys::CUgraphInstantiate_flags_enum(0)).unwrap().unwrap()
-    }
-
-    fn read(&self, table: &DeviceTable, cells: usize) -> Vec<u32> {
-        let mut host = vec![0; cells];
-        // SAFETY: the callers pass the table's size, and the copy ends before `host` is read.
-        unsafe { result::memcpy_dtoh_async(&mut host, table.address(), self.stream.cu_stream()) }
-            .unwrap();
-        self.stream.synchronize().unwrap();
-        host
-    }
-}
+use crate::{
+    engine::{Engine, host_waits},
+    state::{self, Request, State},
+};
 
 fn write_all(table: &mut DeviceTable, state: &State) {
     table.apply((0..).zip(&state.table).map(|(row, pages)| (row, 0, &pages[..]))).unwrap();
@@ -247,7 +204,7 @@ fn deltas_apply_in_order_even_where_they_overlap() {
             });
             table.apply(deltas).unwrap();
         }
-        prop_assert_eq!(engine.read(&table, model.len()), model);
+        prop_assert_eq!(engine.read::<u32>(table.address(), model.len()), model);
     });
 }
 
@@ -261,7 +218,7 @@ fn a_refused_call_changes_nothing() {
         let end = u64::from(start) + 2;
         assert_eq!(refusal, Err(CudaError::OutsideTable { row, start, end, rows: 3, width: 5 }));
     }
-    assert_eq!(engine.read(&table, 15), state.table.concat());
+    assert_eq!(engine.read::<u32>(table.address(), 15), state.table.concat());
 
     let mut auditor = DeviceAuditor::new(&engine.device).unwrap();
     assert_eq!((auditor.poll(), auditor.wait()), (Ok(None), Ok(None)));
