@@ -3,6 +3,7 @@
 mod audit;
 mod cache;
 mod device;
+mod eplb;
 mod html;
 mod input;
 mod output;
@@ -35,6 +36,9 @@ struct Cli {
 enum Command {
     /// Check who holds each page in a snapshot
     Audit(audit::Args),
+    /// Plan and score placements of MoE experts
+    #[command(subcommand)]
+    Eplb(eplb::Command),
     /// Count a trace's prefix-cache hits at several capacities and eviction policies
     Cache(cache::Args),
     /// List graph buckets, and merge or validate batch limits
@@ -54,6 +58,7 @@ fn run(cli: Cli) -> anyhow::Result<Verdict> {
     let format = if cli.json { Format::Json } else { Format::Table };
     match cli.command {
         Some(Command::Audit(args)) => audit::run(args, format),
+        Some(Command::Eplb(command)) => eplb::run(command, format),
         Some(Command::Cache(args)) => cache::run(args, format),
         Some(Command::Policy(args)) => policy::run(args, format),
         Some(Command::Topk(args)) => topk::run(args, format),

@@ -108,6 +108,11 @@ impl Topology {
         self.live.get(gpu.index()) == Some(&true)
     }
 
+    /// Whether any GPU has been lost.
+    pub fn has_dead(&self) -> bool {
+        self.live.contains(&false)
+    }
+
     /// The GPUs that work, in order.
     pub fn live_gpus(&self) -> impl Iterator<Item = Gpu> + '_ {
         (0..self.gpus() as u32).map(Gpu).filter(|&gpu| self.is_live(gpu))

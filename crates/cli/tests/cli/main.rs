@@ -3,5 +3,6 @@
 mod audit;
 mod cache;
 mod driver;
+mod eplb;
 mod policy;
 mod topk;
