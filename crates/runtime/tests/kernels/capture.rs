@@ -310,7 +310,8 @@ fn the_first_stream_does_not_wait_for_the_copies() {
 #[test]
 #[ignore = "needs a CUDA driver: cargo xtask test"]
 fn a_step_that_was_given_up_leaves_nothing_in_a_later_one() {
-    let mut worker = Worker::new(&Device::open().unwrap());
+    let device = Device::open().unwrap();
+    let mut worker = Worker::new(&device);
     for watched in [true, true, false, false, true] {
         let step = worker.begin(4, 256);
         worker.on_device.upload(&worker.capturer, &worker.choices).unwrap();
@@ -320,6 +321,8 @@ fn a_step_that_was_given_up_leaves_nothing_in_a_later_one() {
         worker.capturer.discard(step).unwrap();
     }
     let steps = [worker.start(5, 1), worker.start(6, 2)];
+    // The first stream runs as far ahead of the copies as it may.
+    device.synchronize().unwrap();
     steps.into_iter().for_each(|step| worker.commit(step).unwrap());
     assert_eq!([4, 5, 6].map(|slot| value_at(&worker.capturer, slot)), [None, Some(1), Some(2)]);
     assert_eq!(worker.capturer.load().iter().sum::<u64>(), 2);
