@@ -92,6 +92,11 @@ fn measure(case: &Case) {
 
     let store_us = median_us(&batches, |slots| step(Some(&mut capturer), slots, &layers, k));
     let off_us = median_us(&batches, |slots| step(black_box(None), slots, &layers, k));
+    let narrowed = 1u32.to_le_bytes().repeat(case.batch * layout.row_bytes() / 4);
+    let narrowed_us = median_us(&batches, |slots| {
+        let id = capturer.begin(slots).unwrap();
+        capturer.commit_narrowed(id, &narrowed).unwrap();
+    });
     let mut gather = |pages: &Vec<u32>| {
         let mut request = capturer.open(0, case.request, 1).unwrap();
         capturer.collect(&mut request, pages, case.request).unwrap();
@@ -105,6 +110,7 @@ fn measure(case: &Case) {
         "case": case.name,
         "capture_and_store_us": store_us,
         "capture_off_us": off_us,
+        "store_narrowed_us": narrowed_us,
         "gather_and_encode_us": raw_us,
         "gather_and_encode_npy_us": npy_us,
         "stored_bytes_per_token":
@@ -126,6 +132,7 @@ fn main() {
         experts("experts-decode", 58, 8, 256, 256, true),
         experts("experts-prefill", 58, 8, 256, 8192, false),
         indexer("indexer-decode", 1 << 17),
+        indexer("indexer-narrow", 1 << 15),
         experts("experts-small", 32, 2, 8, 8, true),
         experts("experts-wide", 64, 10, 512, 8192, false),
     ];

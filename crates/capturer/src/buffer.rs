@@ -1,4 +1,4 @@
-//! Zeroed bytes whose allocation can fail.
+//! Large allocations, on huge pages where the system has them.
 
 use std::{
     fmt,
@@ -10,6 +10,7 @@ use memmap2::MmapMut;
 /// From here up, page faults cost more than the copy that causes them, unless pages are huge.
 const MAP_FROM_BYTES: usize = 8 << 20;
 
+/// Zeroed bytes whose allocation can fail.
 pub(crate) enum Buffer {
     Heap(Vec<u8>),
     /// Takes memory only as it is written.
@@ -27,6 +28,24 @@ impl Buffer {
         let _ = map.advise(memmap2::Advice::HugePage);
         Some(Self::Mapped(map))
     }
+}
+
+/// An empty vector with room for `bytes`, for output that must be an ordinary `Vec` or `String`.
+pub(crate) fn with_capacity(bytes: usize) -> Vec<u8> {
+    let vec = Vec::<u8>::with_capacity(bytes);
+    #[cfg(target_os = "linux")]
+    if bytes >= MAP_FROM_BYTES {
+        const HUGE_PAGE_BYTES: usize = 2 << 20;
+        let skipped = vec.as_ptr().addr().wrapping_neg() % HUGE_PAGE_BYTES;
+        let start = vec.as_ptr().wrapping_add(skipped).cast_mut().cast();
+        let whole_pages_bytes = (bytes - skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+        #[expect(unsafe_code, reason = "the standard library has no such hint")]
+        // SAFETY: the range lies inside the allocation, and this advice changes no contents.
+        unsafe {
+            libc::madvise(start, whole_pages_bytes, libc::MADV_HUGEPAGE)
+        };
+    }
+    vec
 }
 
 impl Deref for Buffer {

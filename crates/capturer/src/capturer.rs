@@ -362,10 +362,11 @@ impl Step {
         let real = self.slots.iter().filter(|&&slot| slot >= config.page_tokens).count();
         scatter::exact_len("the array of narrowed rows", rows.len(), real * row_bytes)?;
         self.reserve(config, store);
-        let staged = self.rows.iter().enumerate().filter(|(_, row)| **row != NO_ROW);
-        for ((token, &row), bytes) in staged.zip(rows.chunks_exact(row_bytes)) {
-            scatter::check_row(&config.layout, token, bytes)?;
-            store.row_mut(row).copy_from_slice(bytes);
+        if narrow::copy_rows(&config.layout, rows, &self.rows, FIRST_ROW, store.rows_mut()) {
+            let tokens = (0..self.rows.len()).filter(|&token| self.rows[token] != NO_ROW);
+            for (token, row) in tokens.zip(rows.chunks_exact(row_bytes)) {
+                scatter::check_row(&config.layout, token, row)?;
+            }
         }
         Ok(())
     }

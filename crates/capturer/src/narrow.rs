@@ -44,6 +44,27 @@ impl Bounds {
     pub(crate) fn rejects(self, value: i32) -> bool {
         self.margin(value) < 0
     }
+
+    /// Tests narrowed values at their own width, so that a vector holds as many as it can.
+    #[inline(always)]
+    fn rejects_any(self, dtype: Dtype, bytes: &[u8]) -> bool {
+        let span = self.max - self.min;
+        match dtype {
+            Dtype::U8 => {
+                let excess = |id: u8| id.wrapping_sub(self.min as u8).saturating_sub(span as u8);
+                bytes.iter().fold(0, |any, &id| any | excess(id)) != 0
+            }
+            Dtype::U16 => {
+                let excess = |id: u16| id.wrapping_sub(self.min as u16).saturating_sub(span as u16);
+                let ids = bytes.as_chunks().0.iter().map(|&id| u16::from_le_bytes(id));
+                ids.fold(0, |any, id| any | excess(id)) != 0
+            }
+            Dtype::I32 => {
+                let ids = bytes.as_chunks().0.iter().map(|&id| i32::from_le_bytes(id));
+                ids.fold(0, |margin, id| margin | self.margin(id)) < 0
+            }
+        }
+    }
 }
 
 pub(crate) fn is_tiled(layout: &Layout) -> bool {
@@ -145,6 +166,36 @@ pub(crate) fn into_rows(
         };
     }
     margin < 0
+}
+
+/// Copies rows that were narrowed elsewhere to those of `rows` that are not below `first_row`.
+pub(crate) fn copy_rows(
+    layout: &Layout,
+    narrowed: &[u8],
+    rows: &[u32],
+    first_row: u32,
+    store: &mut [u8],
+) -> bool {
+    let (bounds, dtype, row_bytes) = (Bounds::of(layout), layout.dtype(), layout.row_bytes());
+    let span = |row: u32| row as usize * row_bytes..(row as usize + 1) * row_bytes;
+    let rows = rows.iter().copied().filter(|&row| row >= first_row);
+    let mut later_rows = rows.clone().skip(ROWS_AHEAD);
+    let (streamer, is_short, mut suspect) = (Streamer::new(), is_tiled(layout), false);
+    for (from, row) in narrowed.chunks_exact(row_bytes).zip(rows) {
+        if is_short {
+            later_rows.next().inspect(|&later| prefetch(&store[span(later)], 0));
+            suspect |= bounds.rejects_any(dtype, from);
+            store[span(row)].copy_from_slice(from);
+            continue;
+        }
+        let block_bytes = BLOCK_VALUES * size_of::<i32>();
+        for (from, to) in from.chunks(block_bytes).zip(store[span(row)].chunks_mut(block_bytes)) {
+            prefetch(from, READ_AHEAD_BYTES);
+            suspect |= bounds.rejects_any(dtype, from);
+            streamer.copy(from, to);
+        }
+    }
+    suspect
 }
 
 /// Packs `count` cells of `len` elements, which lie `stride` apart in `from`.

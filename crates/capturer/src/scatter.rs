@@ -1,7 +1,7 @@
 //! Narrowing, scattering and load counting: the CPU path, and the twin of a device kernel.
 
 use crate::{
-    Dtype, Kind, Layout, StepError,
+    Kind, Layout, StepError,
     narrow::{self, Bounds, TILE_TOKENS},
 };
 
@@ -160,19 +160,10 @@ pub(crate) fn check_layer(
 
 /// Finds the first invalid value in a row that was narrowed elsewhere.
 pub(crate) fn check_row(layout: &Layout, token: usize, row: &[u8]) -> Result<(), StepError> {
-    #[inline(always)]
-    fn first_bad(layout: &Layout, dtype: Dtype, row: &[u8]) -> Option<(usize, i32)> {
-        let (bounds, sentinel) = (Bounds::of(layout), layout.has_sentinel());
-        let values = row.chunks_exact(dtype.bytes()).map(|value| dtype.widen(value, sentinel));
-        let bad = values.clone().fold(0, |margin, value| margin | bounds.margin(value)) < 0;
-        if bad { values.enumerate().find(|&(_, value)| bounds.rejects(value)) } else { None }
-    }
-    let bad = match layout.dtype() {
-        Dtype::U8 => first_bad(layout, Dtype::U8, row),
-        Dtype::U16 => first_bad(layout, Dtype::U16, row),
-        Dtype::I32 => first_bad(layout, Dtype::I32, row),
-    };
-    bad.map_or(Ok(()), |(at, value)| {
+    let (bounds, dtype) = (Bounds::of(layout), layout.dtype());
+    let values = row.chunks_exact(dtype.bytes());
+    let values = values.map(|value| dtype.widen(value, layout.has_sentinel()));
+    values.enumerate().find(|&(_, value)| bounds.rejects(value)).map_or(Ok(()), |(at, value)| {
         let (layer, limit) = (layout.stored_layers()[at / layout.k()], layout.limit());
         Err(StepError::BadValue { token, layer, value, limit })
     })

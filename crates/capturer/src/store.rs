@@ -100,11 +100,6 @@ impl Store {
         &self.bytes[self.span(row)]
     }
 
-    pub(crate) fn row_mut(&mut self, row: u32) -> &mut [u8] {
-        let span = self.span(row);
-        &mut self.bytes[span]
-    }
-
     pub(crate) fn rows_mut(&mut self) -> &mut [u8] {
         &mut self.bytes
     }

@@ -6,7 +6,7 @@
 use base64::{Engine, engine};
 use thiserror::Error;
 
-use crate::{Dtype, Rows};
+use crate::{Dtype, Rows, buffer};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// The magic, two version bytes and the header's length.
@@ -51,6 +51,11 @@ fn base64() -> impl Engine {
     return engine::general_purpose::STANDARD;
 }
 
+fn room_for_base64(bytes: usize) -> String {
+    // No bytes are always valid text.
+    String::from_utf8(buffer::with_capacity(bytes.div_ceil(3) * 4)).unwrap_or_default()
+}
+
 fn decode_base64(text: &str) -> Result<Vec<u8>, WireError> {
     base64().decode(text).map_err(|error| WireError::Base64(error.to_string()))
 }
@@ -58,7 +63,7 @@ fn decode_base64(text: &str) -> Result<Vec<u8>, WireError> {
 /// The text of SGLang's `meta_info.routed_experts` or `meta_info.indexer_topk`.
 pub fn encode_raw(rows: &Rows) -> String {
     let engine = base64();
-    let mut text = String::with_capacity((rows.len() * 4).div_ceil(3) * 4);
+    let mut text = room_for_base64(rows.len() * 4);
     let mut bytes = Vec::new();
     // Every chunk but the last is a multiple of three bytes, so only the last is padded.
     rows.widened(|values| {
@@ -87,7 +92,10 @@ pub fn decode_raw(text: &str, layers: usize, k: usize) -> Result<Rows, WireError
 
 /// The text of a vLLM choice's `routed_experts`. [`Rows::dtype`] always fits.
 pub fn encode_npy(rows: &Rows, dtype: Dtype) -> Result<String, WireError> {
-    Ok(base64().encode(to_npy_file(rows, dtype)?))
+    let (engine, file) = (base64(), to_npy_file(rows, dtype)?);
+    let mut text = room_for_base64(file.len());
+    file.chunks(3 << 12).for_each(|bytes| text.push_str(&engine.encode(bytes)));
+    Ok(text)
 }
 
 /// Reads vLLM's text.
@@ -110,7 +118,7 @@ pub fn to_npy_file(rows: &Rows, dtype: Dtype) -> Result<Vec<u8>, WireError> {
         "{{'descr': '{descr}', 'fortran_order': False, 'shape': ({count}, {layers}, {k}), }}"
     );
     let data_start = (PREAMBLE_BYTES + header.len() + 1).next_multiple_of(64);
-    let mut file = Vec::with_capacity(data_start + rows.len() * dtype.bytes());
+    let mut file = buffer::with_capacity(data_start + rows.len() * dtype.bytes());
     file.extend(MAGIC);
     file.extend([1, 0]);
     file.extend(((data_start - PREAMBLE_BYTES) as u16).to_le_bytes());

@@ -148,3 +148,39 @@ fn the_twin_changes_nothing_when_it_refuses() {
     twin([[1, 2], [3, 4]], [2, 0]).unwrap();
     assert_eq!((store, load), ([9, 9, 9, 9, 1, 3], [0, 1, 0, 0, 0, 0, 0, 1]));
 }
+
+#[test]
+fn narrowed_rows_are_checked_at_the_edges_of_every_type() {
+    for (k, limit) in [3, 300].into_iter().flat_map(|k| [200, 60_000, 70_000].map(|n| (k, n))) {
+        let layouts = [Layout::routed_experts(1, [0], k, limit), Layout::indexer(1, k, limit)];
+        for (layout, lowest) in layouts.map(Result::unwrap).into_iter().zip([0, -1]) {
+            let (size, limit) = (layout.dtype().bytes(), limit as i32);
+            let mut capturer = create(Config::new(layout, 36, 4, 16));
+            for value in [-2, -1, 0, limit - 1, limit] {
+                let mut rows = vec![0; 2 * k * size];
+                rows[(2 * k - 1) * size..].copy_from_slice(&value.to_le_bytes()[..size]);
+                let step = capturer.begin(&[4, 0, 5]).unwrap();
+                let outcome = capturer.commit_narrowed(step, &rows);
+                if (lowest..limit).contains(&value) {
+                    assert_eq!(capturer.read(&[1u32], 0, 3).unwrap().to_vec()[2 * k - 1], value);
+                } else {
+                    assert!(matches!(outcome, Err(StepError::BadValue { token: 2, .. })));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn counted_rows_bring_their_own_load() {
+    let mut capturer = create(Config { count_load: true, ..small() });
+    let mut load = [0; 256];
+    load[7] = 2;
+    let step = capturer.begin(&[4, 5]).unwrap();
+    assert_eq!(capturer.describe_step([1, 2, 1]).unwrap().slots, [4, 5]);
+    capturer.commit_counted(step, &[7, 7], &load).unwrap();
+    let step = capturer.begin(&[4, 5]).unwrap();
+    assert!(capturer.commit_counted(step, &[7, 7], &load[1..]).is_err());
+    assert_eq!((capturer.load()[7], capturer.load().iter().sum::<u64>()), (2, 2));
+    assert_eq!(capturer.read(&[1u32], 0, 3), Err(missing(0..2)));
+}
