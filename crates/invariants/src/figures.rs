@@ -20,19 +20,22 @@ pub enum PoolKind {
     Checkpoint,
     /// Rows of the page table.
     Rows,
+    /// The slabs of a byte budget that several pools share.
+    Slabs,
 }
 
 impl PoolKind {
     /// Every kind, in the order of declaration.
-    pub const ALL: [Self; 5] =
-        [Self::Full, Self::Window, Self::State, Self::Checkpoint, Self::Rows];
+    pub const ALL: [Self; 6] =
+        [Self::Full, Self::Window, Self::State, Self::Checkpoint, Self::Rows, Self::Slabs];
 
-    /// What one id of this pool is called: "page", "slot" or "row".
+    /// What one id of this pool is called: "page", "slot", "row" or "slab".
     pub fn unit(self) -> &'static str {
         match self {
             Self::Full | Self::Window => "page",
             Self::State | Self::Checkpoint => "slot",
             Self::Rows => "row",
+            Self::Slabs => "slab",
         }
     }
 }
@@ -45,6 +48,7 @@ impl fmt::Display for PoolKind {
             Self::State => "state",
             Self::Checkpoint => "checkpoint",
             Self::Rows => "rows",
+            Self::Slabs => "slabs",
         })
     }
 }
@@ -155,7 +159,7 @@ pub struct StepFigures {
     /// Tokens that this step computes.
     pub batch_tokens: u32,
     /// Each pool's counters.
-    pub pools: SmallVec<[PoolFigures; 5]>,
+    pub pools: SmallVec<[PoolFigures; 6]>,
 }
 
 impl StepFigures {

@@ -12,6 +12,12 @@ pub trait Allocator: fmt::Debug + Send {
     /// How many ids [`allocate`](Self::allocate) could hand out now.
     fn available(&self) -> u32;
 
+    /// How many ids are free. That is more than are available only if another pool has taken
+    /// their memory, as with [`Slabs`](crate::Slabs).
+    fn unused(&self) -> u32 {
+        self.available()
+    }
+
     /// Appends `count` free ids to `ids`. The pool never asks for more than are available.
     fn allocate(&mut self, count: u32, ids: &mut Vec<u32>);
 

@@ -70,6 +70,7 @@ kinds! {
 
 /// One count for each pool, in that pool's own unit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct PerPool([u32; POOLS]);
 
 impl PerPool {
@@ -82,6 +83,18 @@ impl PerPool {
     /// `count` for `pool`, and zero for the others.
     pub fn only(pool: PoolId, count: u32) -> Self {
         Self::from_fn(|other| if other == pool { count } else { 0 })
+    }
+
+    /// Each difference, or zero where `other` has more.
+    #[inline]
+    pub fn saturating_sub(self, other: Self) -> Self {
+        Self::from_fn(|pool| self[pool].saturating_sub(other[pool]))
+    }
+
+    /// The sum of the counts, each multiplied by its pool's weight.
+    pub fn weighted(self, weights: Self) -> u64 {
+        let terms = PoolId::ALL.map(|pool| u64::from(self[pool]) * u64::from(weights[pool]));
+        terms.into_iter().fold(0, u64::saturating_add)
     }
 
     /// Whether every count is zero.

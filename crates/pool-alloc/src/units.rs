@@ -90,6 +90,12 @@ macro_rules! arithmetic {
     )*};
 }
 
+impl From<PageId> for u32 {
+    fn from(page: PageId) -> Self {
+        page.0
+    }
+}
+
 arithmetic!(PageCount, SlotCount, RowCount, TokenCount);
 
 impl TokenCount {

@@ -144,3 +144,41 @@ fn a_batch_gets_all_its_rows_or_none() {
     assert_eq!(refusal.to_string(), "wanted 3 request rows, but only 2 are available");
     assert_eq!(rows.alloc(RowCount(2)).unwrap().raw(), [1, 2]);
 }
+
+proptest! {
+    #[test]
+    fn each_slab_is_free_or_backs_one_held_id(
+        weights in (1..4u32, 1..6u32),
+        calls in proptest::collection::vec((any::<bool>(), 0..5u32), 0..64),
+    ) {
+        use batchloom_pool_alloc::{FreeList, PerPool, PoolId, Slabs, SlotCount, State};
+
+        let mut per_id = PerPool::only(PoolId::Full, weights.0);
+        per_id[PoolId::State] = weights.1;
+        let slabs = Slabs::new(12, per_id);
+        let backed = |pool| slabs.back(pool, Box::new(FreeList::new(12)));
+        let mut pages = Pool::<Full>::with_allocator(backed(PoolId::Full));
+        let mut states = Pool::<State>::with_allocator(backed(PoolId::State));
+        let (mut held_pages, mut held_states) = (Held::<Full>::new(), Held::<State>::new());
+        for (is_page, count) in calls {
+            let (mut wanted_pages, mut wanted_states) = (held_pages.len().0, held_states.len().0);
+            let grown = if is_page {
+                wanted_pages = count;
+                pages.truncate(&mut held_pages, PageCount(count)).unwrap();
+                pages.extend_to(&mut held_pages, PageCount(count))
+            } else {
+                wanted_states = count;
+                states.truncate(&mut held_states, SlotCount(count)).unwrap();
+                states.extend_to(&mut held_states, SlotCount(count))
+            };
+            prop_assert_eq!(grown.is_ok(), wanted_pages * weights.0 + wanted_states * weights.1 <= 12);
+
+            let mut seen = Vec::new();
+            slabs.list_free(&mut |free| seen.extend(free));
+            slabs.append_backing(PoolId::Full, held_pages.raw(), &mut seen);
+            slabs.append_backing(PoolId::State, held_states.raw(), &mut seen);
+            seen.sort_unstable();
+            prop_assert_eq!(seen, (1..=12).collect::<Vec<_>>());
+        }
+    }
+}
