@@ -3,8 +3,8 @@
 use std::fmt::Debug;
 
 use batchloom_pool_alloc::{
-    Allocator, Checkpoint, Full, Held, PageCount, PerPool, Pool, PoolId, Row, RowCount, SlotCount,
-    State, Window,
+    Allocator, Checkpoint, Full, Held, PageCount, PerPool, Pool, PoolId, Row, RowCount, Slabs,
+    SlotCount, State, Window,
 };
 
 use crate::Saved;
@@ -22,6 +22,8 @@ pub struct Pools {
     pub checkpoints: Pool<Checkpoint>,
     /// Page-table rows. Leave it empty if the engine assigns its own.
     pub rows: Pool<Row>,
+    /// The byte budget that [backs](Slabs::back) several of these pools, if they share one.
+    pub slabs: Option<Slabs>,
 }
 
 /// Ids from any of the [`Pools`].
@@ -58,6 +60,7 @@ impl Pools {
             states: Pool::new(SlotCount(0)),
             checkpoints: Pool::new(SlotCount(0)),
             rows: Pool::new(RowCount(0)),
+            slabs: None,
         }
     }
 

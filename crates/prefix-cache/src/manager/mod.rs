@@ -123,8 +123,15 @@ impl KvManager {
     /// Starts a sequence on the longest cached prefix of `key` that leaves a token to compute.
     /// Audits name the sequence by `id`.
     pub fn match_prefix(&mut self, id: u64, key: Key<'_>) -> Sequence {
+        self.match_within(id, key, TokenCount(u32::MAX))
+    }
+
+    /// [`match_prefix`](Self::match_prefix) with a hit of at most `limit` tokens, for a request
+    /// that needs the later ones computed, say for their log-probabilities.
+    pub fn match_within(&mut self, id: u64, key: Key<'_>, limit: TokenCount) -> Sequence {
         let prompt = TokenCount::of(key.tokens);
-        let prefix = self.cache.lock(key, self.layout.hit_limit(prompt));
+        let limit = self.layout.hit_limit(prompt).min(self.layout.page.whole_pages(limit));
+        let prefix = self.cache.lock(key, limit);
         let hit = self.layout.page.tokens_in(prefix.pages());
         Sequence {
             id,
@@ -140,6 +147,19 @@ impl KvManager {
             saves: Vec::new(),
             prefix,
         }
+    }
+
+    /// Hands `sequence` to the request `id`, whose prompt of `prompt` tokens continues it, as the
+    /// next turn of a session does.
+    pub fn resume(
+        &self,
+        sequence: &mut Sequence,
+        id: u64,
+        prompt: TokenCount,
+    ) -> Result<(), SequenceError> {
+        self.check_owner(sequence)?;
+        (sequence.id, sequence.prompt) = (id, prompt);
+        Ok(())
     }
 
     /// Makes one namespace, or all, unmatchable, even while sequences run on it. Those sequences go

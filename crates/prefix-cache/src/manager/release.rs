@@ -1,5 +1,7 @@
 //! Gives memory back, once no step in flight could notice.
 
+use std::mem;
+
 use batchloom_pool_alloc::{PageCount, Step, TokenCount};
 
 use super::{ForeignSequence, KvManager, SequenceError};
@@ -102,6 +104,12 @@ impl KvManager {
     pub(super) fn give_back(&mut self, from: &Sequence, ids: Bundle) {
         let returned = Returned { sequence: from.id, ids, locks: [None, None, None] };
         self.settle_or_defer(from.first_step, returned);
+    }
+
+    pub(super) fn give_back_window(&mut self, from: &mut Sequence) {
+        let ids = Bundle { window: mem::take(&mut from.own.window), ..Bundle::default() };
+        let locks = [from.prefix.window.take(), None, None];
+        self.settle_or_defer(from.first_step, Returned { sequence: from.id, ids, locks });
     }
 
     fn settle_or_defer(&mut self, first_step: Option<Step>, returned: Returned) {

@@ -1,17 +1,18 @@
 //! Takes memory for a sequence's next step.
 
 use batchloom_pool_alloc::{
-    Exhausted, PageCount, PerPool, PoolId, RowCount, SlotCount, TokenCount,
+    Exhausted, PageCount, PerPool, PoolId, RowCount, Slabs, SlotCount, TokenCount,
 };
 
 use super::{KvManager, SequenceError};
 use crate::{Order, Saved, SavedId, Sequence, pools::sure, states::save_points};
 
 impl KvManager {
-    /// What could be had of `pool` right now: its free ids and its evictable ones.
+    /// What could be had of `pool` right now: its free ids and its evictable ones. Pools that
+    /// share slabs limit each other too, which only [`can_supply`](Self::can_supply) knows.
     #[inline]
     pub fn obtainable(&self, pool: PoolId) -> u32 {
-        self.pools.allocator(pool).available().saturating_add(self.cache.totals().evictable[pool])
+        self.pools.allocator(pool).unused().saturating_add(self.cache.totals().evictable[pool])
     }
 
     /// Whether `demand` could be met, evicting as needed.
@@ -22,7 +23,12 @@ impl KvManager {
                 return Err(Exhausted { pool, wanted, available });
             }
         }
-        Ok(())
+        let Some(slabs) = &self.pools.slabs else { return Ok(()) };
+        let obtainable = u64::from(slabs.available()) + slabs.cost(self.cache.totals().evictable);
+        match slabs.cost(demand).saturating_sub(obtainable) {
+            0 => Ok(()),
+            short => Err(short_of_slabs(slabs, demand, short)),
+        }
     }
 
     /// What [`reserve`](Self::reserve) would have to take for `sequence` to reach `len` tokens.
@@ -54,8 +60,46 @@ impl KvManager {
         self.check_owner(sequence)?;
         self.orders.clear();
         if len > sequence.room || sequence.first_step.is_none() {
-            self.grow(sequence, len)?;
+            let demand = self.demand(sequence, len);
+            self.make_room(demand)?;
+            self.take(sequence, demand);
         }
+        Ok(self.order(sequence, len))
+    }
+
+    /// What [`reserve_received`](Self::reserve_received) would have to take.
+    pub fn demand_received(&self, sequence: &Sequence, len: TokenCount) -> PerPool {
+        let mut demand = self.demand(sequence, len);
+        demand[PoolId::Window] -= self.skipped_window(sequence, len).0;
+        demand
+    }
+
+    /// Like [`reserve`](Self::reserve), for KV that another machine computes and sends: window
+    /// pages are taken only for the last window. Read the [window view](Sequence::window_view) anew.
+    pub fn reserve_received(
+        &mut self,
+        sequence: &mut Sequence,
+        len: TokenCount,
+    ) -> Result<&[Order], SequenceError> {
+        self.check_owner(sequence)?;
+        let demand = self.demand_received(sequence, len);
+        self.make_room(demand)?;
+        if self.skipped_window(sequence, len).0 > 0 {
+            self.give_back_window(sequence);
+        }
+        self.take(sequence, demand);
+        self.orders.clear();
+        Ok(self.order(sequence, len))
+    }
+
+    /// The new pages, up to `len`, that lie before the last window at which a match could end.
+    fn skipped_window(&self, sequence: &Sequence, len: TokenCount) -> PageCount {
+        let Some(window) = self.layout.window_pages() else { return PageCount(0) };
+        self.layout.hit_limit(len).saturating_sub(window).saturating_sub(sequence.pages())
+    }
+
+    #[inline]
+    fn order(&mut self, sequence: &mut Sequence, len: TokenCount) -> &[Order] {
         if len > sequence.reserved {
             if self.layout.states.is_some() {
                 // The first step, or the one that replaces it after a truncation.
@@ -67,7 +111,7 @@ impl KvManager {
             }
             sequence.reserved = len;
         }
-        Ok(&self.orders)
+        &self.orders
     }
 
     /// Sets heap memory aside so that `sequence` can grow to `len` tokens without allocating any.
@@ -81,9 +125,7 @@ impl KvManager {
         }
     }
 
-    fn grow(&mut self, sequence: &mut Sequence, len: TokenCount) -> Result<(), Exhausted> {
-        let demand = self.demand(sequence, len);
-        self.make_room(demand)?;
+    fn take(&mut self, sequence: &mut Sequence, demand: PerPool) {
         let (pools, own) = (&mut self.pools, &mut sequence.own);
         let full = own.full.len() + PageCount(demand[PoolId::Full]);
         let window = own.window.len() + PageCount(demand[PoolId::Window]);
@@ -93,7 +135,6 @@ impl KvManager {
         sure(pools.rows.extend_to(&mut own.rows, RowCount(demand[PoolId::Row])));
         sequence.room = self.layout.page.tokens_in(sequence.pages());
         sequence.first_step.get_or_insert(self.deferred.next_step());
-        Ok(())
     }
 
     /// Evicts until `demand` is free, or refuses before evicting anything.
@@ -101,14 +142,29 @@ impl KvManager {
         self.can_supply(demand)?;
         for pool in PoolId::ALL.into_iter().filter(|&pool| demand[pool] > 0) {
             let wanted = demand[pool];
-            let short = wanted.saturating_sub(self.pools.allocator(pool).available());
+            let short = wanted.saturating_sub(self.pools.allocator(pool).unused());
             if short > 0 {
                 self.cache.evict(pool, short, &mut self.pools);
                 // A cache whose counters have drifted frees less than they promised.
-                let available = self.pools.allocator(pool).available();
+                let available = self.pools.allocator(pool).unused();
                 if available < wanted {
                     return Err(Exhausted { pool, wanted, available });
                 }
+            }
+        }
+        self.free_slabs(demand)
+    }
+
+    /// Evicts from whichever pool keeps the most evictable bytes, until `demand` has its slabs.
+    fn free_slabs(&mut self, demand: PerPool) -> Result<(), Exhausted> {
+        let Some(slabs) = self.pools.slabs.clone() else { return Ok(()) };
+        let missing = || slabs.cost(demand).saturating_sub(slabs.available().into());
+        while let short @ 1.. = missing() {
+            let pool = heaviest(&slabs, self.cache.totals().evictable);
+            let count = short.div_ceil(slabs.weights()[pool].max(1).into());
+            self.cache.evict(pool, count as u32, &mut self.pools);
+            if missing() == short {
+                return Err(short_of_slabs(&slabs, demand, short));
             }
         }
         Ok(())
@@ -129,4 +185,18 @@ impl KvManager {
             sequence.saves.push((at, saved));
         }
     }
+}
+
+/// The pool whose `ids` take the most slabs.
+fn heaviest(slabs: &Slabs, ids: PerPool) -> PoolId {
+    let cost = |&pool: &PoolId| slabs.cost(PerPool::only(pool, ids[pool]));
+    PoolId::ALL.into_iter().max_by_key(cost).unwrap_or(PoolId::Full)
+}
+
+/// A lack of `short` slabs, in the unit of the pool that wanted the most.
+fn short_of_slabs(slabs: &Slabs, demand: PerPool, short: u64) -> Exhausted {
+    let pool = heaviest(slabs, demand);
+    let short = short.div_ceil(slabs.weights()[pool].max(1).into());
+    let wanted = demand[pool];
+    Exhausted { pool, wanted, available: u64::from(wanted).saturating_sub(short) as u32 }
 }
