@@ -2,6 +2,7 @@
 //!
 //! `cargo bench -p batchloom-eplb -- [EARLIER LOAD [FOLLOWING]]` takes JSON files that hold
 //! `logical_count` as `[layers][256]`. Without any, it generates a skewed load that drifts.
+//! With `--scale`, it plans generated loads for 128 to 1,024 GPUs instead.
 
 use std::{error::Error, hint::black_box, time::Duration};
 
@@ -22,19 +23,28 @@ const TOPOLOGIES: [(usize, usize, usize, usize); 6] = [
     (256, 8, 1, 0),
 ];
 
+fn topology(slots: usize, gpus: usize, nodes: usize, groups: usize) -> Result<Topology> {
+    let topology = Topology::new(slots, gpus, nodes)?;
+    Ok(if groups > 0 { topology.with_groups(groups)? } else { topology })
+}
+
+fn score(placement: &Placement, load: &Load) -> Result<f64> {
+    Ok(placement.balancedness(load)?.ok_or("a load is all zero")?)
+}
+
 fn read(path: &str) -> Result<Load> {
     let mut file: serde_json::Value = serde_json::from_slice(&std::fs::read(path)?)?;
     Ok(Load::new(serde_json::from_value::<Vec<Vec<f64>>>(file["logical_count"].take())?)?)
 }
 
 /// Three log-normal loads, each a few percent from the last.
-fn generate() -> Result<Vec<Load>> {
+fn generate(experts: usize) -> Result<Vec<Load>> {
     let mut state = 1u64;
     let mut uniform = || {
         state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (state >> 11) as f64 / (1u64 << 53) as f64
     };
-    let mut rows = vec![vec![1e5; 256]; 58];
+    let mut rows = vec![vec![1e5; experts]; 58];
     let mut loads = Vec::new();
     for spread in [0.75, 0.12, 0.025] {
         for count in rows.iter_mut().flatten() {
@@ -75,9 +85,6 @@ fn bench_topology(
     following: &Load,
 ) -> Result<()> {
     let busy = load.busy_layers().count() as f64;
-    let score = |placement: &Placement, load| -> Result<f64> {
-        Ok(placement.balancedness(load)?.ok_or("a load is all zero")?)
-    };
     let with_tables = |placement: Placement| Ok((tables(&placement, load)?, placement));
     let name = format!(
         "{}/{}{}",
@@ -88,10 +95,13 @@ fn bench_topology(
     let ((dispatch, first), first_ms) = timed(|| with_tables(plan(load, topology)?))?;
     let delivered: f64 =
         dispatch.iter().zip(load.rows()).filter_map(|(d, counts)| d.balancedness(counts)).sum();
+    let layers = first.layers().iter().zip(load.rows());
+    let nearest: f64 = layers.filter_map(|(map, counts)| map.nearest_balancedness(counts)).sum();
     println!(
-        "{name:15} first    {first_ms:5.1} ms  balance {:.5}  static {:.5}",
+        "{name:15} first    {first_ms:5.1} ms  balance {:.5}  static {:.5}  in SGLang {:.5}",
         score(&first, load)?,
-        delivered / busy
+        delivered / busy,
+        nearest / busy
     );
 
     let running = plan(earlier, topology)?;
@@ -134,17 +144,57 @@ fn bench_ticks(layers: usize, experts: usize, slots: usize, gpus: usize) -> Resu
     Ok(())
 }
 
+/// Doubles the GPUs, for one model and for a model that grows with them.
+fn bench_scale() -> Result<()> {
+    println!(
+        "experts slots GPUs groups | ms: first, tables, replan, lost GPU | balance: first, replan | moved"
+    );
+    for (width, grows, grouped) in [
+        (1, false, false),
+        (2, false, false),
+        (4, false, false),
+        (2, true, false),
+        (4, true, false),
+        (4, true, true),
+    ] {
+        for gpus in [128, 256, 512, 1024] {
+            let slots = width * gpus;
+            let experts = if grows { slots / 8 * 7 } else { 256 };
+            if slots <= experts {
+                continue;
+            }
+            let groups = if grouped { gpus / 4 } else { 0 };
+            let (topology, loads) = (topology(slots, gpus, gpus / 8, groups)?, generate(experts)?);
+            let (running, load) = (plan(&loads[0], &topology)?, &loads[1]);
+            let (first, first_ms) = timed(|| Ok(plan(load, &topology)?))?;
+            let (_, tables_ms) = timed(|| tables(&first, load))?;
+            let (next, next_ms) = timed(|| Ok(replan(load, &topology, &running, None)?))?;
+            let lame = topology.clone().with_dead([Gpu(5)])?;
+            let (_, lost_ms) = timed(|| Ok(replan(load, &lame, &first, None)?))?;
+            println!(
+                "{experts:4} {slots:4} {gpus:4} {groups:3} | {first_ms:6.1} {tables_ms:6.1} {next_ms:6.1} \
+                 {lost_ms:6.1} | {:.4} {:.4} | {:.1}%",
+                score(&first, load)?,
+                score(&next, load)?,
+                100.0 * next.moves_from(&running) as f64 / (slots * load.layers()) as f64
+            );
+        }
+    }
+    Ok(())
+}
+
 fn main() -> Result<()> {
+    if std::env::args().any(|arg| arg == "--scale") {
+        return bench_scale();
+    }
     let paths = std::env::args().skip(1).filter(|arg| !arg.starts_with("--"));
     let mut loads = paths.map(|path| read(&path)).collect::<Result<Vec<_>>>()?;
     if loads.is_empty() {
-        loads = generate()?;
+        loads = generate(256)?;
     }
     let nth = |index: usize| &loads[index.min(loads.len() - 1)];
     for (slots, gpus, nodes, groups) in TOPOLOGIES {
-        let topology = Topology::new(slots, gpus, nodes)?;
-        let topology = if groups > 0 { topology.with_groups(groups)? } else { topology };
-        bench_topology(&topology, nth(0), nth(1), nth(2))?;
+        bench_topology(&topology(slots, gpus, nodes, groups)?, nth(0), nth(1), nth(2))?;
     }
     bench_ticks(4, 32, 40, 8)?;
     bench_ticks(58, 256, 288, 32)

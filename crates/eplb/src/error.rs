@@ -1,6 +1,6 @@
 //! Why a call was refused.
 
-use crate::{MAX_LAYERS, MAX_SLOTS};
+use crate::{MAX_LAYERS, MAX_SLOTS, MAX_SLOTS_PER_GPU};
 
 /// A refusal. The call that returns one has changed nothing, unless its documentation says so.
 #[derive(Debug, thiserror::Error)]
@@ -11,6 +11,8 @@ pub enum Error {
     Zero(&'static str),
     #[error("{0} slots a layer are over the limit of {MAX_SLOTS}")]
     TooManySlots(usize),
+    #[error("{0} slots a GPU are over the limit of {MAX_SLOTS_PER_GPU}")]
+    TooManySlotsPerGpu(usize),
     #[error("{0} layers are over the limit of {MAX_LAYERS}")]
     TooManyLayers(usize),
     #[error("{count} {what} cannot be shared equally among {parts} {among}")]

@@ -19,5 +19,5 @@ pub use manager::{Action, Config, Manager, PlanJob, Report, Update};
 pub use placement::{LayerMap, Placement};
 pub use plan::{plan, replan};
 pub use recorder::{Collective, Recorder, SingleRank, Window};
-pub use topology::{Expert, Gpu, MAX_LAYERS, MAX_SLOTS, Slot, Topology};
+pub use topology::{Expert, Gpu, MAX_LAYERS, MAX_SLOTS, MAX_SLOTS_PER_GPU, Slot, Topology};
 pub use transfer::{Message, Source, Transfers};

@@ -397,7 +397,7 @@ impl Manager {
         topology: Topology,
         chunk_layers: Option<NonZeroUsize>,
     ) -> Result<Option<Rebalance>, Error> {
-        let window = self.recorder.dump(ranks)?;
+        let window = self.recorder.take_window(ranks, self.config.threshold < 1.0)?;
         info!("[EPLBManager] rebalance start");
         self.topology = topology;
         self.rest();

@@ -96,6 +96,37 @@ impl LayerMap {
         self.topology.balancedness(self.gpu_loads(counts).into_iter())
     }
 
+    /// The balancedness under SGLang 1.0's dynamic dispatch of a map that it loaded from a file.
+    ///
+    /// A rank uses the first replica on its GPU, else the first on its node unless the node has them
+    /// all, else any. All live ranks are taken to send alike.
+    pub fn nearest_balancedness(&self, counts: &[f64]) -> Option<f64> {
+        let topology = self.topology();
+        let mut on_node = vec![0; topology.nodes()];
+        topology.live_gpus().for_each(|gpu| on_node[topology.node_of(gpu)] += 1);
+        let ranks: usize = on_node.iter().sum();
+        let (mut loads, mut gpus) = (vec![0.0; topology.gpus()], Vec::new());
+        for (expert, count) in self.all_experts().zip(counts) {
+            let holders = || self.replicas(expert).iter().map(|&slot| topology.gpu_of(slot));
+            gpus.clear();
+            gpus.extend(holders());
+            gpus.dedup();
+            let (per_rank, mut others) = (count / ranks as f64, ranks);
+            for local in gpus.chunk_by(|&a, &b| topology.node_of(a) == topology.node_of(b)) {
+                local.iter().for_each(|gpu| loads[gpu.index()] += per_rank);
+                others -= local.len();
+                if local.len() < gpus.len() {
+                    let neighbours = on_node[topology.node_of(local[0])] - local.len();
+                    loads[local[0].index()] += per_rank * neighbours as f64;
+                    others -= neighbours;
+                }
+            }
+            let share = per_rank * others as f64 / holders().len() as f64;
+            holders().for_each(|gpu| loads[gpu.index()] += share);
+        }
+        topology.balancedness(loads.into_iter())
+    }
+
     /// Replicas that share a GPU with an earlier replica of their expert.
     pub fn shared_replicas(&self) -> usize {
         let gpu = |slot| self.topology.gpu_of(slot);

@@ -125,6 +125,15 @@ impl Recorder {
 
     /// Sums the finished passes over all ranks, and forgets them.
     pub fn dump(&mut self, ranks: &mut (impl Collective + ?Sized)) -> Result<Window, Error> {
+        self.take_window(ranks, true)
+    }
+
+    /// The utilisation takes a count per pass, layer and GPU from every rank, so it is optional.
+    pub(crate) fn take_window(
+        &mut self,
+        ranks: &mut (impl Collective + ?Sized),
+        with_utilisation: bool,
+    ) -> Result<Window, Error> {
         let (experts, topology) = (self.placement().experts(), self.placement().topology());
         let (cells, width, gpus) =
             (self.layers * self.slots, topology.slots_per_gpu(), topology.gpus());
@@ -136,16 +145,15 @@ impl Recorder {
 
         // One message carries the counts per expert, then those per pass, layer and GPU.
         let mut sums = self.overflow.clone().unwrap_or_else(|| vec![0; self.layers * experts]);
-        sums.reserve((self.pass - oldest) * self.layers * gpus);
         for (placement, passes) in eras.clone() {
             let mut per_slot = vec![0; cells];
             for pass in passes {
                 let row = &self.ring[pass % (self.capacity + 1) * cells..][..cells];
                 per_slot.iter_mut().zip(row).for_each(|(sum, &count)| *sum += u64::from(count));
-                sums.extend(
-                    row.chunks_exact(width)
-                        .map(|gpu| gpu.iter().map(|&n| u64::from(n)).sum::<u64>()),
-                );
+                if with_utilisation {
+                    let total = |gpu: &[u32]| gpu.iter().map(|&n| u64::from(n)).sum::<u64>();
+                    sums.extend(row.chunks_exact(width).map(total));
+                }
             }
             fold(placement, per_slot.into_iter(), &mut sums);
         }

@@ -5,7 +5,9 @@ use std::ops::Range;
 use crate::Error;
 
 /// The most slots that a layer may have, over all GPUs.
-pub const MAX_SLOTS: usize = 4096;
+pub const MAX_SLOTS: usize = 16384;
+/// The most slots that one GPU may have in a layer.
+pub const MAX_SLOTS_PER_GPU: usize = 1024;
 /// The most layers that a model may have.
 pub const MAX_LAYERS: usize = 512;
 
@@ -53,8 +55,12 @@ impl Topology {
         if slots > MAX_SLOTS {
             return Err(Error::TooManySlots(slots));
         }
+        let slots_per_gpu = divide(slots, "slots", gpus, "GPUs")?;
+        if slots_per_gpu > MAX_SLOTS_PER_GPU {
+            return Err(Error::TooManySlotsPerGpu(slots_per_gpu));
+        }
         Ok(Self {
-            slots_per_gpu: divide(slots, "slots", gpus, "GPUs")?,
+            slots_per_gpu,
             gpus_per_node: divide(gpus, "GPUs", nodes, "nodes")?,
             groups: None,
             live: vec![true; gpus],

@@ -18,23 +18,27 @@ pub(super) struct Figures {
     balancedness: Option<f64>,
     worst_layer: Option<f64>,
     static_balancedness: Option<f64>,
+    sglang_balancedness: Option<f64>,
     same_gpu: usize,
     pub(super) spilled: usize,
 }
 
 impl Figures {
     fn new(placement: &Placement, load: &Load) -> Result<Self> {
-        let mut delivered = Vec::new();
+        let (mut by_table, mut by_nearest) = (Vec::new(), Vec::new());
         for (_, map, counts) in busy(placement, load) {
-            delivered.extend(StaticDispatch::new(map, Some(counts))?.balancedness(counts));
+            by_table.extend(StaticDispatch::new(map, Some(counts))?.balancedness(counts));
+            by_nearest.extend(map.nearest_balancedness(counts));
         }
-        let layers = delivered.len();
+        let layers = by_table.len();
+        let mean =
+            |values: &[f64]| (layers > 0).then(|| values.iter().sum::<f64>() / layers as f64);
         Ok(Self {
             layers,
             balancedness: placement.balancedness(load)?,
             worst_layer: by_layer(placement, load).map(|point| point.1).reduce(f64::min),
-            static_balancedness: (layers > 0)
-                .then(|| delivered.iter().sum::<f64>() / layers as f64),
+            static_balancedness: mean(&by_table),
+            sglang_balancedness: mean(&by_nearest),
             same_gpu: busy(placement, load).map(|(_, map, _)| map.shared_replicas()).sum(),
             spilled: busy(placement, load).map(|(_, map, _)| map.spilled().len()).sum(),
         })
@@ -176,6 +180,7 @@ impl<'a> Score<'a> {
             both("balancedness", &|figures| ratio(figures.balancedness)),
             both("in the worst layer", &|figures| ratio(figures.worst_layer)),
             both("with batchloom's static dispatch", &|figures| ratio(figures.static_balancedness)),
+            both("with SGLang's dynamic dispatch", &|figures| ratio(figures.sglang_balancedness)),
             both("replicas sharing a GPU", &|figures| count(figures.same_gpu)),
         ];
         if self.placements[1].1.topology().groups().is_some() {

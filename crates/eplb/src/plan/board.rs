@@ -1,11 +1,14 @@
 //! The working state of a search: some experts on some GPUs, any of which may hold any of them.
 
-use std::{cmp::Reverse, collections::BinaryHeap};
+use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
 
 /// A slot that is waiting for [`Board::fill`].
 pub(super) const VACANT: u16 = u16::MAX;
 /// Smaller gains are rounding noise, since loads are scaled to about 1 per GPU.
 pub(super) const NOISE: f32 = 2e-6;
+
+/// A step looks at about this many slots, so its cost does not grow with the cluster.
+const WINDOW_SLOTS: usize = 320;
 
 /// Experts and GPUs are numbered from zero here, whatever they are called outside.
 #[derive(Debug, Clone, Copy)]
@@ -67,6 +70,13 @@ pub(super) struct Board<'a> {
     pub(super) share: Vec<f32>,
     pub(super) rest: Vec<f32>,
     pub(super) gpu_load: Vec<f32>,
+    /// A tournament among the GPUs: entry `n` is the busier of `2n` and `2n + 1`, as a [`key`].
+    bracket: Vec<u64>,
+}
+
+/// Orders by load, then by index. Loads are never negative, so their bits sort as they do.
+fn key(load: f32, index: usize) -> u64 {
+    u64::from(load.to_bits()) << 16 | index as u64
 }
 
 impl<'a> Board<'a> {
@@ -81,11 +91,10 @@ impl<'a> Board<'a> {
             .filter(|&&held| held != VACANT)
             .for_each(|&held| missing[usize::from(held)] -= 1);
         let (share, rest) = (vec![0.0; row.len()], vec![0.0; row.len()]);
-        let mut board =
-            Self { problem, row, replicas, share, rest, gpu_load: vec![0.0; problem.gpus] };
+        let (gpu_load, bracket) = (vec![0.0; problem.gpus], vec![0; 2 * problem.gpus]);
+        let mut board = Self { problem, row, replicas, share, rest, gpu_load, bracket };
         board.refresh();
 
-        let key = |load: f32, index: usize| u64::from(load.to_bits()) << 16 | index as u64;
         let mut waiting: Vec<_> = (0..missing.len())
             .filter(|&expert| missing[expert] > 0)
             .map(|expert| key(problem.share(expert, board.replicas[expert]), expert))
@@ -144,11 +153,22 @@ impl<'a> Board<'a> {
     }
 
     fn refresh(&mut self) {
-        (0..self.problem.gpus).for_each(|gpu| self.refresh_gpu(gpu));
+        (0..self.problem.gpus).for_each(|gpu| self.sum_gpu(gpu));
+        (1..self.problem.gpus).rev().for_each(|entry| self.replay(entry));
+    }
+
+    fn refresh_gpu(&mut self, gpu: usize) {
+        self.sum_gpu(gpu);
+        let leaf = self.problem.gpus + gpu;
+        (1..=leaf.ilog2()).for_each(|round| self.replay(leaf >> round));
+    }
+
+    fn replay(&mut self, entry: usize) {
+        self.bracket[entry] = self.bracket[2 * entry].max(self.bracket[2 * entry + 1]);
     }
 
     /// Sums afresh, so that rounding errors never pile up.
-    fn refresh_gpu(&mut self, gpu: usize) {
+    fn sum_gpu(&mut self, gpu: usize) {
         let mut total = 0.0;
         for slot in self.slots_of(gpu) {
             self.share[slot] = self.share_of(self.row[slot]);
@@ -156,9 +176,10 @@ impl<'a> Board<'a> {
         }
         self.slots_of(gpu).for_each(|slot| self.rest[slot] = total - self.share[slot]);
         self.gpu_load[gpu] = total;
+        self.bracket[self.problem.gpus + gpu] = key(total, gpu);
     }
 
-    pub(super) fn slots_of(&self, gpu: usize) -> std::ops::Range<usize> {
+    pub(super) fn slots_of(&self, gpu: usize) -> Range<usize> {
         gpu * self.problem.width..(gpu + 1) * self.problem.width
     }
 
@@ -166,14 +187,19 @@ impl<'a> Board<'a> {
         self.row[self.slots_of(gpu)].contains(&expert)
     }
 
+    /// The load of `slot`'s GPU if its expert gave up a replica elsewhere; `None` if it has just one.
+    pub(super) fn merged_load(&self, slot: usize) -> Option<f32> {
+        let expert = usize::from(self.row[slot]);
+        let fewer = self.replicas[expert] - 1;
+        (fewer > 0).then(|| self.rest[slot] + self.problem.share(expert, fewer))
+    }
+
     pub(super) fn peak(&self) -> f32 {
-        // Loads are never negative, so their bits sort as they do, and integers vectorise.
-        f32::from_bits(self.gpu_load.iter().map(|load| load.to_bits()).max().unwrap_or(0))
+        self.gpu_load[self.busiest()]
     }
 
     pub(super) fn busiest(&self) -> usize {
-        let peak = self.peak();
-        self.gpu_load.iter().position(|&load| load == peak).unwrap_or(0)
+        usize::from(self.bracket[1] as u16)
     }
 
     pub(super) fn can_swap(&self, a: usize, b: usize) -> bool {
@@ -192,10 +218,50 @@ impl<'a> Board<'a> {
 
     /// Turns a spare replica into one of `expert`.
     pub(super) fn reassign(&mut self, slot: usize, expert: u16) {
-        self.replicas[usize::from(self.row[slot])] -= 1;
+        let donor = std::mem::replace(&mut self.row[slot], expert);
+        self.replicas[usize::from(donor)] -= 1;
         self.replicas[usize::from(expert)] += 1;
-        self.row[slot] = expert;
-        self.refresh();
+        let is_changed = |held: u16| (held == donor) | (held == expert);
+        for start in (0..self.row.len()).step_by(4 * LANES) {
+            let block = start..self.row.len().min(start + 4 * LANES);
+            if self.row[block.clone()].iter().fold(false, |any, &held| any | is_changed(held)) {
+                for slot in block {
+                    if is_changed(self.row[slot]) {
+                        self.refresh_gpu(slot / self.problem.width);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Equal runs of GPUs, which a search visits in turn. A small problem has just one.
+pub(super) struct Windows {
+    gpus: usize,
+    size: usize,
+    count: usize,
+    turn: usize,
+}
+
+impl Windows {
+    pub(super) fn new(problem: Problem<'_>) -> Self {
+        let size = WINDOW_SLOTS.div_ceil(problem.width).min(problem.gpus);
+        Self { gpus: problem.gpus, size, count: problem.gpus.div_ceil(size), turn: 0 }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.count
+    }
+
+    /// How many windows have been visited.
+    pub(super) fn turns(&self) -> usize {
+        self.turn
+    }
+
+    pub(super) fn advance(&mut self) -> Range<usize> {
+        let start = (self.turn % self.count * self.size).min(self.gpus - self.size);
+        self.turn += 1;
+        start..start + self.size
     }
 }
 

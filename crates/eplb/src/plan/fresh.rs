@@ -1,7 +1,7 @@
 //! Finds a low peak from nothing: greedy packing, swaps, then other replica counts.
 
 use super::{
-    board::{Board, NOISE, Problem, larger, scan},
+    board::{Board, NOISE, Problem, Windows, larger, scan},
     exact,
 };
 
@@ -11,6 +11,8 @@ const CLOSE_ENOUGH: f32 = 1.0002;
 const WORTH_RECOUNTING: f32 = 1.003;
 /// Slot pairs that a layer's search may look at. Work is counted, not timed, so ranks agree.
 pub(super) const EFFORT: usize = 400_000;
+/// Judging a change of replica counts reads every slot, so a search does that only so often.
+const MAX_RECOUNTS: usize = 64;
 
 /// The usual plan: spare slots to the heaviest replicas, and those to the lightest GPUs.
 pub(super) fn greedy(problem: Problem<'_>) -> Board<'_> {
@@ -64,27 +66,32 @@ pub(super) fn improve<'a>(mut board: Board<'a>, enough: f32, effort: &mut usize)
 fn polish(board: &mut Board<'_>) -> usize {
     let problem = board.problem;
     let enough = problem.mean() * CLOSE_ENOUGH;
-    let mut work = 0;
-    for _ in 0..4 * problem.slots() {
-        let gpu = board.busiest();
-        if board.gpu_load[gpu] <= enough {
-            break;
-        }
-        work += problem.width * problem.slots();
+    let (mut windows, mut misses, mut work) = (Windows::new(problem), 0, 0);
+    while board.peak() > enough
+        && misses < windows.count()
+        && windows.turns() < problem.slots().max(256)
+    {
+        let (gpu, others) = (board.busiest(), windows.advance());
+        let slots = others.start * problem.width..others.end * problem.width;
+        work += problem.width * slots.len();
+        let columns = [&board.share[slots.clone()], &board.rest[slots.clone()]];
         let (mut best, mut bar) = (None, NOISE - board.gpu_load[gpu]);
         for a in board.slots_of(gpu) {
             let (share, rest) = (board.share[a], board.rest[a]);
             let lowness =
                 |[other, others_rest]: [f32; 2]| -larger(rest + other, others_rest + share);
-            scan([&board.share, &board.rest], bar, lowness, |b, score| {
-                if board.can_swap(a, b) {
-                    (best, bar) = (Some((a, b)), score);
+            scan(columns, bar, lowness, |nth, score| {
+                if board.can_swap(a, slots.start + nth) {
+                    (best, bar) = (Some((a, slots.start + nth)), score);
                 }
                 bar
             });
         }
-        let Some((a, b)) = best else { break };
-        board.swap(a, b);
+        misses += 1;
+        if let Some((a, b)) = best {
+            board.swap(a, b);
+            misses = 0;
+        }
     }
     work
 }
@@ -128,7 +135,7 @@ fn neighbours<'a>(
 pub(super) fn recount_pairs(problem: Problem<'_>, mut replicas: Vec<u16>, enough: f32) -> Vec<u16> {
     let mut ranked = Ranked::new(problem, &replicas);
     let mut scratch = Ranked(Vec::new());
-    for _ in 0..problem.slots() {
+    for _ in 0..MAX_RECOUNTS {
         let (peak, pair) = ranked.busiest_pair();
         if peak <= enough {
             break;

@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use super::board::NOISE;
-use crate::{Expert, Gpu, Topology};
+use super::board::{NOISE, VACANT};
+use crate::{Gpu, Topology};
 
 /// The node of each group. Every node has the same number of groups.
 pub(super) type Assignment = Vec<usize>;
@@ -127,7 +127,7 @@ impl<'a> Nodes<'a> {
     }
 
     /// How many experts of each group each node has in `row`, as `[group][node]`.
-    fn presence(&self, row: &[Option<Expert>]) -> Vec<Vec<usize>> {
+    fn presence(&self, row: &[u16]) -> Vec<Vec<usize>> {
         let mut presence = vec![vec![0; self.gpus.len()]; self.group_load.len()];
         for (node, present) in self.present(row).iter().enumerate() {
             for (group, members) in present.chunks(self.group_size()).enumerate() {
@@ -138,18 +138,19 @@ impl<'a> Nodes<'a> {
     }
 
     /// Whether each node has each expert on a live GPU.
-    fn present(&self, row: &[Option<Expert>]) -> Vec<Vec<bool>> {
+    fn present(&self, row: &[u16]) -> Vec<Vec<bool>> {
         let on_node = |gpus: &Vec<Gpu>| {
             let mut present = vec![false; self.load.len()];
             let slots = gpus.iter().filter_map(|&gpu| row.get(self.topology.slots_of(gpu)));
-            slots.flatten().flatten().for_each(|expert| present[expert.index()] = true);
+            let held = slots.flatten().filter(|&&held| held != VACANT);
+            held.for_each(|&expert| present[usize::from(expert)] = true);
             present
         };
         self.gpus.iter().map(on_node).collect()
     }
 
     /// The assignment that `row` follows, or comes closest to.
-    pub(super) fn nearest(&self, row: &[Option<Expert>]) -> Assignment {
+    pub(super) fn nearest(&self, row: &[u16]) -> Assignment {
         match_greedily(&self.presence(row), self.groups_per_node())
     }
 
@@ -168,7 +169,7 @@ impl<'a> Nodes<'a> {
     /// Each node's experts. A node short of slots spills just enough of them.
     ///
     /// `row` is the running layout, or empty: experts that are away already stay away.
-    pub(super) fn members(&self, assignment: &[usize], row: &[Option<Expert>]) -> Vec<Vec<usize>> {
+    pub(super) fn members(&self, assignment: &[usize], row: &[u16]) -> Vec<Vec<usize>> {
         let size = self.group_size();
         let mut members = vec![Vec::new(); self.gpus.len()];
         for (group, &node) in assignment.iter().enumerate() {
@@ -188,9 +189,12 @@ impl<'a> Nodes<'a> {
                     (absent, self.per_gpu(host, load).to_bits())
                 })
             };
-            // A group that fits elsewhere as a whole need not be split.
+            // A group that fits elsewhere as a whole need not be split, but live GPUs need experts.
             while members[node].len() > capacity(node) {
                 let kept = members[node].len() - size;
+                if kept == 0 && capacity(node) > 0 {
+                    break;
+                }
                 let Some(host) = host(&members, &members[node][kept..]) else { break };
                 let group = members[node].split_off(kept);
                 members[host].extend(group);

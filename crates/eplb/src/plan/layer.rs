@@ -6,9 +6,10 @@ use super::{
     homes::{Assignment, Nodes},
     repair::{Front, Start, Steps},
 };
-use crate::{Expert, Gpu, Topology, load::is_busy};
+use crate::{Gpu, Topology, load::is_busy};
 
-pub(super) type Row = Vec<Option<Expert>>;
+/// The expert in each slot of a layer, or [`VACANT`].
+pub(super) type Row = Vec<u16>;
 
 /// Scales counts so that the mean live GPU carries 1. An idle layer's experts count as equal.
 pub(super) fn scaled(counts: &[f64], topology: &Topology) -> Vec<f32> {
@@ -44,15 +45,15 @@ impl Part<'_> {
         self.gpus.iter().flat_map(|gpu| gpu.index() * self.width..(gpu.index() + 1) * self.width)
     }
 
-    fn read(&self, row: &[Option<Expert>], experts: usize) -> Vec<u16> {
+    fn read(&self, row: &[u16], experts: usize) -> Vec<u16> {
         let mut local = vec![VACANT; experts];
         (0..).zip(&self.experts).for_each(|(index, &expert)| local[expert] = index);
-        self.slots().map(|slot| row[slot].map_or(VACANT, |expert| local[expert.index()])).collect()
+        self.slots().map(|slot| *local.get(usize::from(row[slot])).unwrap_or(&VACANT)).collect()
     }
 
-    fn write(&self, local: &[u16], row: &mut [Option<Expert>]) {
+    fn write(&self, local: &[u16], row: &mut [u16]) {
         for (slot, &index) in self.slots().zip(local) {
-            row[slot] = Some(Expert(self.experts[usize::from(index)] as u32));
+            row[slot] = self.experts[usize::from(index)] as u16;
         }
     }
 }
@@ -83,7 +84,7 @@ impl<'a> Layer<'a> {
     }
 
     /// The nodes with live GPUs, busiest first.
-    fn parts(&self, assignment: &[usize], running: &[Option<Expert>]) -> Vec<Part<'_>> {
+    fn parts(&self, assignment: &[usize], running: &[u16]) -> Vec<Part<'_>> {
         let members = self.nodes.members(assignment, running).into_iter().zip(&self.nodes.gpus);
         let mut parts: Vec<_> = (members.filter(|(_, gpus)| !gpus.is_empty()))
             .map(|(experts, gpus)| {
@@ -96,7 +97,7 @@ impl<'a> Layer<'a> {
     }
 
     fn solve(&self, assignment: Assignment, mut effort: Option<&mut usize>) -> Fresh {
-        let (mut row, mut peak) = (vec![None; self.topology.slots()], 0.0f32);
+        let (mut row, mut peak) = (vec![VACANT; self.topology.slots()], 0.0f32);
         for part in self.parts(&assignment, &[]) {
             let (local, part_peak) = match part.saturated() {
                 Some(local) => (local, part.problem().mean()),
@@ -160,12 +161,7 @@ impl<'a> Layer<'a> {
     /// Valid layouts, from the one nearest to `running` to some as good as `fresh`.
     ///
     /// Each search aims at one of `targets`. With none, only the nearest layout is returned.
-    pub(super) fn choices(
-        &self,
-        running: &[Option<Expert>],
-        fresh: &Fresh,
-        targets: &[f32],
-    ) -> Vec<Choice> {
+    pub(super) fn choices(&self, running: &[u16], fresh: &Fresh, targets: &[f32]) -> Vec<Choice> {
         const MAX_EXCHANGES: usize = 3;
         /// Getting a node closer to its mean than this takes many moves for nothing.
         const NEARLY_EVEN: f32 = 1.001;
@@ -193,13 +189,7 @@ impl<'a> Layer<'a> {
         choices
     }
 
-    fn front(
-        &self,
-        part: &Part<'_>,
-        running: &[Option<Expert>],
-        fresh: &Fresh,
-        targets: &[f32],
-    ) -> Front {
+    fn front(&self, part: &Part<'_>, running: &[u16], fresh: &Fresh, targets: &[f32]) -> Front {
         let (problem, mut front) = (part.problem(), Front::default());
         let start = Start::new(problem, part.read(running, self.load.len()));
         if let Some(row) = part.saturated() {
@@ -250,16 +240,22 @@ impl<'a> Layer<'a> {
     /// Walks the nodes' fronts together, always advancing the node with the highest peak.
     fn join(&self, parts: &[Part<'_>], fronts: &[Front], choices: &mut Vec<Choice>) {
         let mut at = vec![0; parts.len()];
-        let mut row = vec![None; self.topology.slots()];
+        let mut row = vec![VACANT; self.topology.slots()];
         parts.iter().zip(fronts).for_each(|(part, front)| part.write(&front.0[0].row, &mut row));
+        let mut next_moves = 0;
         loop {
             let stops = || fronts.iter().zip(&at).map(|(front, &at)| &front.0[at]);
             let busiest = stops().enumerate().max_by(|a, b| a.1.peak.total_cmp(&b.1.peak));
             let (node, stop) = busiest.expect("a GPU is live");
             let moves = stops().map(|stop| stop.moves).sum();
-            choices.push(Choice { moves, peak: stop.peak, row: row.clone() });
+            let next = fronts[node].0.get(at[node] + 1);
+            // A choice copies the layout, so those that cost nearly the same are left out.
+            if moves >= next_moves || next.is_none() {
+                choices.push(Choice { moves, peak: stop.peak, row: row.clone() });
+                next_moves = moves + moves / 32;
+            }
+            let Some(next) = next else { return };
             at[node] += 1;
-            let Some(next) = fronts[node].0.get(at[node]) else { return };
             parts[node].write(&next.row, &mut row);
         }
     }

@@ -9,11 +9,13 @@ mod fresh;
 mod homes;
 mod layer;
 mod repair;
+mod seat;
 mod spend;
 
 use self::{
-    board::NOISE,
+    board::{NOISE, VACANT},
     layer::{Choice, Layer, Row, scaled},
+    seat::seat,
     spend::{Menu, balance, spend},
 };
 use crate::{Error, Expert, LayerMap, Load, Placement, Topology, load::is_busy};
@@ -35,7 +37,8 @@ pub fn plan(load: &Load, topology: &Topology) -> Result<Placement, Error> {
     let rows = load.rows().map(|counts| {
         let load = scaled(counts, topology);
         let layer = Layer::new(topology, &load);
-        if is_busy(counts) { layer.fresh().row } else { layer.greedy().row }
+        let row = if is_busy(counts) { layer.fresh().row } else { layer.greedy().row };
+        unpack(&seat(row, &load, topology))
     });
     Placement::new(topology, load.experts(), rows)
 }
@@ -43,8 +46,9 @@ pub fn plan(load: &Load, topology: &Topology) -> Result<Placement, Error> {
 /// Changes `current` to suit `load`, moving few weights. A move is one expert received by one GPU.
 ///
 /// Without `max_moves`, it moves only enough to beat the greedy packing that engines use for a new
-/// plan; after the loss of a GPU it also stops at an eighth of the slots. With it, it finds the best balance that so many moves can buy. No layer ends up worse than
-/// it is, unless it has to change: to follow `topology`'s dead or revived GPUs, or its groups.
+/// plan; after the loss of a GPU it also stops at an eighth of the slots. With it, it seeks the best
+/// balance that so many moves can buy. No layer ends up worse than it is, unless it has to change:
+/// to follow `topology`'s dead or revived GPUs, or its groups.
 pub fn replan(
     load: &Load,
     topology: &Topology,
@@ -61,7 +65,7 @@ pub fn replan(
         .map(|(running, counts)| {
             let row = running.slot_to_expert();
             let kept = LayerMap::new(&shared, load.experts(), 0, row.to_vec()).ok();
-            Options::new(topology, row, kept, counts, max_moves.is_some())
+            Options::new(topology, &pack(running), kept, counts, max_moves.is_some())
         })
         .collect();
 
@@ -92,7 +96,7 @@ pub fn replan(
     spend(&mut menus, moves_left, wanted);
 
     let rows = menus.iter().zip(current.layers()).map(|(menu, running)| {
-        keep_slots(menu.taken().row.clone(), running.slot_to_expert(), topology.slots_per_gpu())
+        unpack(&keep_slots(menu.taken().row.clone(), &pack(running), topology.slots_per_gpu()))
     });
     Placement::new(topology, load.experts(), rows)
 }
@@ -110,7 +114,7 @@ impl Options {
     /// `kept` is `running` on the new topology, if it can serve there as it is.
     fn new(
         topology: &Topology,
-        running: &[Option<Expert>],
+        running: &[u16],
         kept: Option<LayerMap>,
         counts: &[f64],
         budgeted: bool,
@@ -121,7 +125,7 @@ impl Options {
         let stay = kept.as_ref().map(|kept| Choice {
             moves: 0,
             peak: kept.balancedness(counts).map_or(1.0, |balance| balance.recip() as f32),
-            row: kept.slot_to_expert().to_vec(),
+            row: pack(kept),
         });
         if !is_busy(counts) {
             let mut choices =
@@ -162,13 +166,21 @@ impl Options {
     }
 }
 
-fn spilled(topology: &Topology, experts: usize, row: &Row) -> usize {
-    LayerMap::new(&topology.clone().into(), experts, 0, row.clone())
+fn pack(map: &LayerMap) -> Row {
+    map.slot_to_expert().iter().map(|held| held.map_or(VACANT, |expert| expert.0 as u16)).collect()
+}
+
+fn unpack(row: &[u16]) -> Vec<Option<Expert>> {
+    row.iter().map(|&held| (held != VACANT).then_some(Expert(held.into()))).collect()
+}
+
+fn spilled(topology: &Topology, experts: usize, row: &[u16]) -> usize {
+    LayerMap::new(&topology.clone().into(), experts, 0, unpack(row))
         .map_or(0, |map| map.spilled().len())
 }
 
 /// Reorders each GPU's experts so that those it has already stay in their slots.
-fn keep_slots(mut row: Row, running: &[Option<Expert>], width: usize) -> Row {
+fn keep_slots(mut row: Row, running: &[u16], width: usize) -> Row {
     for (new, old) in row.chunks_mut(width).zip(running.chunks(width)) {
         for slot in 0..width {
             if new[slot] != old[slot]

@@ -1,6 +1,8 @@
 //! Lowers the peak of a running layout with few moves.
 
-use super::board::{Board, NOISE, Problem, VACANT, larger, scan};
+use std::ops::Range;
+
+use super::board::{Board, NOISE, Problem, VACANT, Windows, larger, scan};
 
 /// Added to a step's moves, so that a free step of next to no use does not beat a useful one.
 const OVERHEAD_MOVES: f32 = 0.75;
@@ -64,14 +66,18 @@ impl<'a> Start<'a> {
         Self { problem, row, holders, first }
     }
 
+    fn holders_of(&self, expert: u16) -> &[(u16, u16)] {
+        &self.holders[self.first[usize::from(expert)]..self.first[usize::from(expert) + 1]]
+    }
+
     fn gpus_with(&self, expert: u16) -> impl ExactSizeIterator<Item = usize> + '_ {
-        let range = self.first[usize::from(expert)]..self.first[usize::from(expert) + 1];
-        self.holders[range].iter().map(|&(_, gpu)| usize::from(gpu))
+        self.holders_of(expert).iter().map(|&(_, gpu)| usize::from(gpu))
     }
 
     /// 1 if `gpu` would have to receive `expert`, else 0.
     fn cost(&self, gpu: usize, expert: u16) -> f32 {
-        if self.gpus_with(expert).any(|holder| holder == gpu) { 0.0 } else { 1.0 }
+        let held = self.row[gpu * self.problem.width..][..self.problem.width].contains(&expert);
+        if held { 0.0 } else { 1.0 }
     }
 
     fn costs(&self, row: &[u16]) -> Vec<f32> {
@@ -121,9 +127,14 @@ impl<'a> Start<'a> {
     /// Offers an unrelated layout, after handing each GPU the part of it that it knows best.
     pub(super) fn offer_matched(&self, board: &Board<'_>, front: &mut Front) {
         let Problem { gpus, width, .. } = self.problem;
-        let mut shared: Vec<_> = (board.row.iter().enumerate())
-            .flat_map(|(slot, &expert)| self.gpus_with(expert).map(move |gpu| (slot / width, gpu)))
-            .collect();
+        // A replica is matched with only a few of a hot expert's holders, each with different ones.
+        let (mut shared, mut seen) = (Vec::new(), vec![0; board.replicas.len()]);
+        for (slot, &expert) in board.row.iter().enumerate() {
+            let (holders, nth) = (self.holders_of(expert), &mut seen[usize::from(expert)]);
+            let few = (*nth..).take(holders.len().min(4)).map(|at| holders[at % holders.len()].1);
+            shared.extend(few.map(|gpu| (slot / width, usize::from(gpu))));
+            *nth += 1;
+        }
         shared.sort_unstable();
         let mut overlaps: Vec<_> = shared.chunk_by(|a, b| a == b).collect();
         overlaps.sort_by_key(|overlap| std::cmp::Reverse(overlap.len()));
@@ -140,7 +151,7 @@ impl<'a> Start<'a> {
         front.offer(self.costs(&row).iter().sum::<f32>() as usize, board.peak(), &row);
     }
 
-    /// Brings one GPU after another down to `target`, offering every layout on the way, and
+    /// Brings one GPU after another down to `target`, offering layouts on the way, and
     /// returns whether it got there.
     ///
     /// Each step is the one that removes the most excess load per move. A replica that has moved
@@ -154,14 +165,27 @@ impl<'a> Start<'a> {
     ) -> bool {
         let costs = self.costs(&board.row);
         let steep = 0.5 / larger(board.peak() - target, NOISE);
-        let mut descent = Descent { start: self, board, costs, excess: Excess { target, steep } };
-        for _ in 0..4 * self.problem.slots() {
-            let gpu = descent.board.busiest();
-            let peak = descent.board.gpu_load[gpu];
-            front.offer(descent.costs.iter().sum::<f32>() as usize, peak, &descent.board.row);
-            if peak <= target || !descent.step(gpu, steps) {
-                break;
+        let has_spares = board.row.len() > board.replicas.len();
+        let mut descent = Descent {
+            start: self,
+            board,
+            costs,
+            excess: Excess { target, steep },
+            windows: Windows::new(self.problem),
+            stakes: (steps == Steps::Any && has_spares).then(Stakes::default),
+        };
+        let mut next_offer = 0;
+        for step in 0.. {
+            let peak = descent.board.peak();
+            let is_done = peak <= target || descent.windows.turns() >= 4 * self.problem.slots();
+            let best = if is_done { None } else { descent.best_step() };
+            // An offer copies the layout, so they thin out as the search goes on.
+            if step == next_offer || best.is_none() {
+                front.offer(descent.costs.iter().sum::<f32>() as usize, peak, &descent.board.row);
+                next_offer = step + 1 + step / 16;
             }
+            let Some(best) = best else { break };
+            descent.take(best);
         }
         descent.board.peak() <= target
     }
@@ -199,22 +223,90 @@ struct Descent<'a, 'b> {
     /// Per slot: 1 if its GPU must receive what it holds.
     costs: Vec<f32>,
     excess: Excess,
+    windows: Windows,
+    /// Absent if replica counts are to stay as they are.
+    stakes: Option<Stakes>,
+}
+
+/// Per expert, what a change in its replica count would do.
+///
+/// Working these out reads every slot, so with several windows they are kept for as many steps.
+#[derive(Default)]
+struct Stakes {
+    /// The load on each replica, with one more.
+    split: Vec<f32>,
+    /// What the holders gain from one more replica, and lose from one fewer. Adding the two errs on
+    /// the safe side when a GPU holds both experts, because the penalty is convex.
+    relief: Vec<f32>,
+    burden: Vec<f32>,
+    steps_left: usize,
+}
+
+impl Stakes {
+    fn new(board: &Board<'_>, excess: Excess, steps_left: usize) -> Self {
+        let (problem, experts) = (board.problem, board.replicas.len());
+        let split: Vec<f32> =
+            (0..experts).map(|e| problem.share(e, board.replicas[e] + 1)).collect();
+        let (mut relief, mut burden) = (vec![0.0; experts], vec![0.0; experts]);
+        for (holder, &load) in board.gpu_load.iter().enumerate() {
+            let now = excess.of(load);
+            for slot in board.slots_of(holder) {
+                let expert = usize::from(board.row[slot]);
+                if now > 0.0 {
+                    relief[expert] += now - excess.of(board.rest[slot] + split[expert]);
+                }
+                if let Some(load) = board.merged_load(slot) {
+                    burden[expert] += excess.of(load) - now;
+                }
+            }
+        }
+        Self { split, relief, burden, steps_left }
+    }
+
+    /// Rules out another change to `expert` until the stakes are worked out again.
+    fn freeze(&mut self, expert: u16) {
+        self.relief[usize::from(expert)] = f32::NEG_INFINITY;
+        self.burden[usize::from(expert)] = f32::INFINITY;
+    }
 }
 
 impl Descent<'_, '_> {
-    fn step(&mut self, gpu: usize, steps: Steps) -> bool {
-        let mut best = (0.0, None);
-        self.find_swap(gpu, &mut best);
-        if steps == Steps::Any && self.board.row.len() > self.board.replicas.len() {
-            self.find_reassignment(gpu, &mut best);
+    /// The best way to relieve the busiest GPU, from the first window that has any.
+    fn best_step(&mut self) -> Option<Step> {
+        let (gpu, mut best) = (self.board.busiest(), (0.0, None));
+        let count = self.windows.count();
+        for nth in 0..count {
+            let others = self.windows.advance();
+            // With one slot a GPU, a swap only renames two GPUs.
+            if self.board.problem.width > 1 {
+                self.find_swap(gpu, others.clone(), &mut best);
+            }
+            if let Some(stakes) = &mut self.stakes {
+                let is_last_chance = nth + 1 == count;
+                if stakes.steps_left == 0 || is_last_chance {
+                    *stakes = Stakes::new(&self.board, self.excess, count);
+                }
+                stakes.steps_left -= 1;
+                self.find_reassignment(gpu, others, &mut best);
+            }
+            if best.1.is_some() {
+                break;
+            }
         }
-        let changed = match best.1 {
-            None => return false,
-            Some(Step::Swap(a, b)) => {
+        best.1
+    }
+
+    fn take(&mut self, step: Step) {
+        let changed = match step {
+            Step::Swap(a, b) => {
                 self.board.swap(a, b);
                 [a, b]
             }
-            Some(Step::Reassign(slot, expert)) => {
+            Step::Reassign(slot, expert) => {
+                if let Some(stakes) = &mut self.stakes {
+                    stakes.freeze(self.board.row[slot]);
+                    stakes.freeze(expert);
+                }
                 self.board.reassign(slot, expert);
                 [slot, slot]
             }
@@ -223,28 +315,33 @@ impl Descent<'_, '_> {
             self.costs[slot] =
                 self.start.cost(slot / self.board.problem.width, self.board.row[slot]);
         }
-        true
     }
 
-    fn find_swap(&self, gpu: usize, best: &mut (f32, Option<Step>)) {
+    fn find_swap(&self, gpu: usize, others: Range<usize>, best: &mut (f32, Option<Step>)) {
         let (board, excess) = (&self.board, self.excess);
         let width = board.problem.width;
+        let slots = others.start * width..others.end * width;
+        let (shares, rests) = (&board.share[slots.clone()], &board.rest[slots.clone()]);
         // Moves that a swap adds on account of the other slot's replica coming here.
-        let mut incoming: Vec<f32> = self.costs.iter().map(|cost| 1.0 - cost).collect();
+        let mut incoming: Vec<f32> =
+            self.costs[slots.clone()].iter().map(|cost| 1.0 - cost).collect();
         for &known in &self.start.row[board.slots_of(gpu)] {
             if known != VACANT && !board.holds(gpu, known) {
-                for (moves, &held) in incoming.iter_mut().zip(&board.row) {
+                for (moves, &held) in incoming.iter_mut().zip(&board.row[slots.clone()]) {
                     *moves -= f32::from(u8::from(held == known));
                 }
             }
         }
-        let before: Vec<f32> = (board.share.iter().zip(&board.rest))
+        let before: Vec<f32> = (shares.iter().zip(rests))
             .map(|(share, rest)| excess.of(board.gpu_load[gpu]) + excess.of(share + rest))
             .collect();
         for a in board.slots_of(gpu) {
             let (share, rest, outgoing) = (board.share[a], board.rest[a], 1.0 - self.costs[a]);
+            let homes = self.start.holders_of(board.row[a]);
+            let from = |gpu: usize| homes.partition_point(|home| usize::from(home.1) < gpu);
+            let homes = &homes[from(others.start)..from(others.end)];
             let adjust = |incoming: &mut [f32], by: f32| {
-                for home in self.start.gpus_with(board.row[a]) {
+                for home in homes.iter().map(|home| usize::from(home.1) - others.start) {
                     incoming[home * width..][..width].iter_mut().for_each(|moves| *moves += by);
                 }
             };
@@ -253,7 +350,8 @@ impl Descent<'_, '_> {
                 let after = excess.of(rest + other) + excess.of(others_rest + share);
                 worth(before - after, moves + outgoing)
             };
-            scan([&board.share, &board.rest, &incoming, &before], best.0, score, |b, worth| {
+            scan([shares, rests, &incoming, &before], best.0, score, |nth, worth| {
+                let b = slots.start + nth;
                 if board.can_swap(a, b) {
                     *best = (worth, Some(Step::Swap(a, b)));
                 }
@@ -264,32 +362,13 @@ impl Descent<'_, '_> {
     }
 
     /// Looks for a spare replica to give up: on `gpu`, or elsewhere in favour of an expert on `gpu`.
-    fn find_reassignment(&self, gpu: usize, best: &mut (f32, Option<Step>)) {
+    fn find_reassignment(&self, gpu: usize, others: Range<usize>, best: &mut (f32, Option<Step>)) {
         let (board, excess) = (&self.board, self.excess);
-        let problem = board.problem;
-        let experts = problem.load.len();
-        let split: Vec<f32> =
-            (0..experts).map(|e| problem.share(e, board.replicas[e] + 1)).collect();
-        // What an expert's holders gain from one more replica, and lose from one fewer. Adding the
-        // two errs on the safe side when a GPU holds both experts, because the penalty is convex.
-        let (mut relief, mut burden) = (vec![0.0; experts], vec![0.0; experts]);
-        let mut spares = Vec::new();
-        for (holder, &load) in board.gpu_load.iter().enumerate() {
-            let now = excess.of(load);
-            for slot in board.slots_of(holder) {
-                let expert = usize::from(board.row[slot]);
-                if now > 0.0 {
-                    relief[expert] += now - excess.of(board.rest[slot] + split[expert]);
-                }
-                if board.replicas[expert] > 1 {
-                    let merged = problem.share(expert, board.replicas[expert] - 1);
-                    let loss = excess.of(board.rest[slot] + merged) - now;
-                    burden[expert] += loss;
-                    spares.push((slot, holder, now + loss));
-                }
-            }
-        }
-        for (slot, holder, freed) in spares {
+        let Some(Stakes { split, relief, burden, .. }) = &self.stakes else { return };
+        let own = (!others.contains(&gpu)).then_some(gpu);
+        for (slot, holder) in others.chain(own).flat_map(|g| board.slots_of(g).map(move |s| (s, g)))
+        {
+            let Some(freed) = board.merged_load(slot).map(|load| excess.of(load)) else { continue };
             let (freed, rest) = (freed - burden[usize::from(board.row[slot])], board.rest[slot]);
             let gain = |[split, relief]: [f32; 2]| freed + relief - excess.of(rest + split);
             // Going back to an earlier home costs no move, but is too rare to search for.
@@ -305,7 +384,7 @@ impl Descent<'_, '_> {
                 bar(best.0)
             };
             if holder == gpu {
-                scan([&split, &relief], first_bar, gain, consider);
+                scan([split, relief], first_bar, gain, consider);
             } else {
                 for expert in board.row[board.slots_of(gpu)].iter().map(|&e| usize::from(e)) {
                     consider(expert, gain([split[expert], relief[expert]]));

@@ -17,6 +17,28 @@ fn static_tables_deliver_the_planned_balance() {
 }
 
 #[test]
+fn a_new_plan_keeps_its_balance_when_ranks_take_the_nearest_replica() {
+    let [load, _] = drifting(4);
+    for (topology, target) in [(topology(288, 32, 4), 0.98), (topology(288, 72, 9), 0.99)] {
+        let placement = plan(&load, &topology).unwrap();
+        let layers = placement.layers().iter().zip(load.rows());
+        let sum: f64 = layers.filter_map(|(map, counts)| map.nearest_balancedness(counts)).sum();
+        assert!(sum / 4.0 > target, "{sum}");
+    }
+}
+
+#[test]
+fn the_nearest_replica_is_overloaded_when_a_node_has_some_but_not_all() {
+    let nearest = |row: &[u32]| {
+        let placement = placement(&topology(6, 6, 2), 4, &[row]);
+        placement.layers()[0].nearest_balancedness(&[6.0, 0.0, 0.0, 0.0])
+    };
+    // The replicas serve 2, 1 and 3 ranks; and 2 each.
+    assert_eq!(nearest(&[0, 0, 1, 2, 3, 0]), Some(1.0 / 3.0));
+    assert_eq!(nearest(&[0, 0, 0, 1, 2, 3]), Some(1.0 / 2.0));
+}
+
+#[test]
 fn ranks_prefer_their_own_node_until_its_replicas_have_their_share() {
     // Expert 0 has two replicas on the first node and one on the second.
     let placement = placement(&topology(6, 6, 2), 4, &[&[0, 0, 1, 2, 3, 0]]);
@@ -42,6 +64,11 @@ proptest! {
                     served[slot.index()] += 1;
                 }
             }
+            let counts = load.rows().next().unwrap();
+            let slot_load = |slot: usize| served[slot] as f64 * counts[map.slot_to_expert()[slot].unwrap().index()];
+            let peak = topology.live_gpus().map(|gpu| topology.slots_of(gpu).map(slot_load).sum()).fold(0.0, f64::max);
+            let mean: f64 = counts.iter().sum();
+            prop_assert!((dispatch.balancedness(counts).unwrap_or(0.0) * peak - mean).abs() < 1e-6);
             for replicas in (0..load.experts() as u32).map(|expert| map.replicas(Expert(expert))) {
                 let ranks = || replicas.iter().map(|slot| served[slot.index()]);
                 prop_assert!(ranks().max().unwrap() - ranks().min().unwrap() <= 1);

@@ -51,7 +51,8 @@ proptest! {
         let (load, all) = (load(&[&counts]), all_placements(&topology));
         let best = all.iter().map(|p| balance(p, &load)).fold(0.0, f64::max);
         let next = replan(&load, &topology, start.get(&all), Some(topology.slots())).unwrap();
-        prop_assert!(balance(&next, &load) > best - 2e-4);
+        // A layer within 0.001 of even is left as it is.
+        prop_assert!(balance(&next, &load) > (best - 2e-4).min(0.999));
     }
 
     #[test]

@@ -53,6 +53,21 @@ fn a_drift_moves_a_small_share_of_a_large_model() {
 }
 
 #[test]
+fn a_thousand_ranks_are_planned_and_replanned() {
+    let [earlier, later] = drifting(1);
+    for (slots, least) in [(1024, 0.86), (2048, 0.96), (4096, 0.99)] {
+        let topology = topology(slots, 1024, 128);
+        let running = plan(&earlier, &topology).unwrap();
+        let next = replan(&later, &topology, &running, None).unwrap();
+        assert!(balance(&running, &earlier).min(balance(&next, &later)) > least, "{slots}");
+        assert!(next.moves_from(&running) * 3 < slots && shared_replicas(&next) == 0, "{slots}");
+        let frugal = replan(&later, &topology, &running, Some(10)).unwrap();
+        assert!(frugal.moves_from(&running) <= 10);
+        assert!(balance(&frugal, &later) > balance(&running, &later), "{slots}");
+    }
+}
+
+#[test]
 fn a_lost_gpu_moves_little_and_leaves_empty_slots() {
     let [load, _] = drifting(4);
     for topology in [topology(288, 32, 4).with_groups(8).unwrap(), topology(288, 32, 4)] {
@@ -77,6 +92,13 @@ fn the_groups_of_a_dead_node_move_whole_if_they_fit() {
     let topology = topology(12, 3, 3).with_groups(3).unwrap().with_dead([Gpu(0)]).unwrap();
     let placement = plan(&load(&[&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]]), &topology).unwrap();
     assert_eq!(placement.layers()[0].spilled(), []);
+}
+
+#[test]
+fn a_node_too_small_for_its_only_group_keeps_part_of_it() {
+    let topology = topology(8, 8, 2).with_groups(2).unwrap().with_dead([0, 1, 2].map(Gpu)).unwrap();
+    let placement = plan(&load(&[&[1.0, 2.0, 3.0, 4.0]]), &topology).unwrap();
+    assert_eq!(placement.layers()[0].spilled().len(), 1);
 }
 
 #[test]
