@@ -3,6 +3,7 @@
 mod cache;
 mod chunk;
 mod eviction;
+mod hash;
 mod key;
 mod layout;
 mod manager;
@@ -13,7 +14,7 @@ mod states;
 
 pub use cache::{BrokenTree, Holder, Listing, Lock, Offer, Prefix, PrefixCache, Totals};
 pub use chunk::ChunkCache;
-pub use eviction::{Eviction, EvictionPolicy, Rank, UnknownEviction, Usage};
+pub use eviction::{Eviction, EvictionPolicy, Learner, Rank, UnknownEviction, Usage, Visit};
 pub use key::{Key, MediaSpan, Namespace, Token};
 pub use layout::{Layout, StateLayout};
 pub use manager::{ForeignSequence, KvManager, SequenceError, Swap};

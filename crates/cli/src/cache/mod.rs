@@ -47,7 +47,7 @@ pub(crate) struct Args {
     capacity: Vec<u64>,
     /// Eviction policies; `optimal` is the bound that knowing the future gives
     #[arg(long, value_name = "X,Y,..", value_delimiter = ',', value_parser = Policy::parse)]
-    #[arg(default_value = "lru,optimal")]
+    #[arg(default_value = "lru,adaptive,optimal")]
     eviction: Vec<Policy>,
 }
 

@@ -15,7 +15,11 @@ impl<S: BuildHasher> RadixCache<S> {
     pub(super) fn evict_from(&mut self, pool: PoolId, count: u32, pools: &mut Pools) {
         let Some(part) = Part::of(pool) else { return };
         let target = self.totals.evictable[pool].saturating_sub(count);
-        while let Some(id) = self.candidates[part].first() {
+        let held = self.totals.evictable[PoolId::Full] + self.totals.protected[PoolId::Full];
+        if let Some(learner) = self.policy.learner() {
+            learner.note_pressure(PageCount(held), self.layout.page);
+        }
+        while let Some(id) = self.victim(part) {
             let short = PageCount(self.totals.evictable[pool].saturating_sub(target));
             let next = match part {
                 _ if short.0 == 0 => return,
@@ -35,6 +39,10 @@ impl<S: BuildHasher> RadixCache<S> {
                 self.prune(next, pools);
             }
         }
+    }
+
+    fn victim(&mut self, part: Part) -> Option<NodeId> {
+        self.candidates[part].first(self.policy.learner().map_or(&[], |learner| learner.graces()))
     }
 
     /// Frees the last `count` pages of a leaf that has more.

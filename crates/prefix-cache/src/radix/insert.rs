@@ -10,10 +10,14 @@ use super::{
 };
 use crate::{Bundle, Key, Lock, Offer, Prefix, Saved, Usage, pools::sure};
 
+/// A split copies the rest of its node, so this bounds what a short prompt pays for a long one.
+const MAX_NODE_TOKENS: u32 = 16 << 10;
+
 impl<S: BuildHasher> RadixCache<S> {
     pub(super) fn accept(&mut self, prefix: &mut Prefix, key: Key<'_>, offer: Offer<'_>) -> Bundle {
-        let now = self.tick();
         let taken = offer.end.saturating_sub(prefix.pages());
+        self.clock += self.offset(taken.0) as u64;
+        let now = self.tick();
         let uncomputed = offer.pages.len().saturating_sub(taken);
         let mut pages = offer.pages.split_front(taken);
         let window = offer.window.split_front(offer.window.len().saturating_sub(uncomputed));
@@ -47,12 +51,13 @@ impl<S: BuildHasher> RadixCache<S> {
         PageCount((path.ids.len() - before) as u32)
     }
 
-    /// Hangs `pages` below the end of `path`, in one node unless media spans divide them.
+    /// Hangs `pages` below the end of `path`, in as few nodes as media and length allow.
     fn grow(&mut self, path: &mut Lock, key: Key<'_>, mut pages: Held<Full>, now: u64) {
+        let longest = MAX_NODE_TOKENS.div_ceil(self.layout.page.get());
         while !pages.is_empty() {
             let parent = NodeId(path.node);
             let start = self.nodes[parent].end;
-            let end = self.run_end(key, start, start + pages.len().0);
+            let end = self.run_end(key, start, start + pages.len().0.min(longest));
             let mut node = Node {
                 end,
                 tokens: key.tokens[self.offset(start)..self.key_len(end)].to_vec(),

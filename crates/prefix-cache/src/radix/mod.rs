@@ -7,6 +7,7 @@ mod lock;
 mod lookup;
 mod node;
 mod shape;
+mod usage;
 mod verify;
 
 use std::{fmt, hash::BuildHasher};
@@ -15,7 +16,7 @@ use batchloom_pool_alloc::{PageCount, PoolId};
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 
 use self::{
-    heap::Heap,
+    heap::Candidates,
     node::{Arena, NodeId, Part, PerPart},
 };
 use crate::{
@@ -34,7 +35,7 @@ pub struct RadixCache<S = DefaultHashBuilder> {
     /// Every node but the roots, by its parent and its first page.
     edges: HashTable<NodeId>,
     /// What eviction may take, for each component.
-    candidates: PerPart<Heap>,
+    candidates: PerPart<Candidates>,
     totals: Totals,
     clock: u64,
     /// Scratch, for visiting a path from the top.
@@ -94,14 +95,7 @@ impl<S: BuildHasher + Send> PrefixCache for RadixCache<S> {
     }
 
     fn record_use(&mut self, path: &Lock, priority: Option<i32>) {
-        // The path is locked, so none of it is a candidate whose rank could change.
-        let mut next = Some(NodeId(path.node));
-        while let Some(id) = next {
-            let node = &mut self.nodes[id];
-            node.usage.hits = node.usage.hits.saturating_add(1);
-            node.usage.priority = node.usage.priority.max(priority);
-            next = node.parent;
-        }
+        self.note_use(NodeId(path.node), priority);
     }
 
     fn locked_alone(&self, path: &Lock) -> PageCount {

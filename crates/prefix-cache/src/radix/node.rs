@@ -62,7 +62,7 @@ pub(super) struct Node {
     pub(super) children: u32,
     /// Pages from the root to the end of this node.
     pub(super) end: u32,
-    /// Files the node among the edges. It never decides a hit.
+    /// Files the node among the edges, or stands for a root's namespace. It never decides a hit.
     pub(super) hash: u64,
     /// The pages' tokens and, with bigram keys, the one after them.
     pub(super) tokens: Vec<Token>,

@@ -8,7 +8,7 @@ use super::{
     RadixCache,
     node::{Node, NodeId, Part},
 };
-use crate::{Bundle, Namespace, Pools, Rank, Totals};
+use crate::{Bundle, Namespace, Pools, Rank, Totals, hash::stable_hash};
 
 /// Calls `apply` with each counter that `node` is part of, and the size of its share.
 #[inline]
@@ -47,7 +47,7 @@ impl<S: BuildHasher> RadixCache<S> {
                 Part::Window => Rank(node.window_used, node.end.into()),
                 Part::State => Rank(node.state_used, node.end.into()),
             });
-            self.candidates[part].set(id, rank);
+            self.candidates[part].set(id, rank.map(|rank| (node.usage.class, rank)));
         }
     }
 
@@ -55,7 +55,8 @@ impl<S: BuildHasher> RadixCache<S> {
         if let Some(&root) = self.roots.get(namespace) {
             return root;
         }
-        let root = Node { namespace: Some(Box::new(namespace.clone())), ..Node::default() };
+        let hash = stable_hash(namespace);
+        let root = Node { hash, namespace: Some(Box::new(namespace.clone())), ..Node::default() };
         let root = self.nodes.insert(root);
         self.roots.insert(namespace.clone(), root);
         root

@@ -30,7 +30,7 @@ impl<S: BuildHasher> RadixCache<S> {
             require(id, covered, "it has fewer locks than its children")?;
         }
         for part in Part::ALL {
-            let (heap, first) = (&self.candidates[part], self.candidates[part].first());
+            let (heap, first) = (&self.candidates[part], self.candidates[part].first(&[]));
             let eligible = self.nodes.iter().filter(|(_, node)| node.is_candidate(part)).count();
             let sound = heap.len() == eligible && heap.is_ordered();
             require(first.unwrap_or(NodeId(0)), sound, "the eviction order is corrupt")?;
@@ -39,10 +39,9 @@ impl<S: BuildHasher> RadixCache<S> {
     }
 
     fn fault_in(&self, id: NodeId, node: &Node) -> Option<&'static str> {
-        if Part::ALL
-            .iter()
-            .any(|&part| node.is_candidate(part) != self.candidates[part].contains(id))
-        {
+        if Part::ALL.iter().any(|&part| {
+            node.is_candidate(part) != self.candidates[part].contains(id, node.usage.class)
+        }) {
             return Some("its place among the eviction candidates is wrong");
         }
         let Some(parent_id) = node.parent else {

@@ -1,8 +1,10 @@
 //! Tests of the sequence API, from outside the crate.
 
+mod adaptive;
 mod books;
 mod device;
 mod engine;
 mod model;
 mod rig;
 mod scenarios;
+mod workloads;

@@ -1,0 +1,96 @@
+//! Tries the learned lifetimes against LRU, in two imaginary caches, on reuse that came after they
+//! were learned.
+
+use super::{CLASSES, HORIZON, PerClass, TURNOVER, cohorts::Cohorts};
+
+/// Epochs over which a result loses most of its weight.
+const MEMORY: f32 = (8 * TURNOVER) as f32;
+/// To be followed, the lifetimes must lead by this share of LRU's hits, and by this many standard
+/// deviations on top. They are dropped as soon as they trail.
+const MARGIN: f32 = 0.02;
+const DEVIATIONS: f32 = 2.0;
+
+#[derive(Debug, Default)]
+pub(super) struct Trial {
+    learned: Shadow,
+    lru: Shadow,
+    /// Fading sums of LRU's hit tokens, of how many more the other got, and of that squared.
+    lru_hits: f32,
+    lead: f32,
+    lead_squared: f32,
+    request_lead: f32,
+    won: bool,
+}
+
+impl Trial {
+    pub(super) fn is_won(&self) -> bool {
+        self.won
+    }
+
+    pub(super) fn hit(&mut self, class: usize, age: usize, tokens: f32) {
+        let lru = self.lru.share(class, age) * tokens;
+        self.lru_hits += lru;
+        self.request_lead += self.learned.share(class, age) * tokens - lru;
+    }
+
+    /// A request's pages are hit or missed together, so they are one sample.
+    pub(super) fn end_request(&mut self) {
+        let lead = std::mem::take(&mut self.request_lead);
+        self.lead += lead;
+        self.lead_squared += lead * lead;
+    }
+
+    pub(super) fn advance(
+        &mut self,
+        cohorts: &Cohorts,
+        epochs: f32,
+        lifetimes: &PerClass,
+        room: f32,
+    ) {
+        self.learned.evict(cohorts, epochs, lifetimes, room);
+        self.lru.evict(cohorts, epochs, &[0.0; CLASSES], room);
+        let doubt = MARGIN * self.lru_hits + DEVIATIONS * self.lead_squared.sqrt();
+        self.won = self.lead > if self.won { 0.0 } else { doubt };
+
+        let kept = MEMORY / (MEMORY + epochs);
+        self.lru_hits *= kept;
+        self.lead *= kept;
+        self.lead_squared *= kept * kept;
+    }
+}
+
+/// A cache that holds, of each class, the tokens up to some age.
+#[derive(Debug)]
+struct Shadow {
+    reach: PerClass,
+}
+
+impl Default for Shadow {
+    fn default() -> Self {
+        Self { reach: [HORIZON as f32; CLASSES] }
+    }
+}
+
+impl Shadow {
+    /// The share of a cohort that it holds.
+    fn share(&self, class: usize, age: usize) -> f32 {
+        (self.reach[class] + 1.0 - age as f32).clamp(0.0, 1.0)
+    }
+
+    /// Evicts as the tree would with these `graces`. What has gone does not come back.
+    fn evict(&mut self, cohorts: &Cohorts, epochs: f32, graces: &PerClass, room: f32) {
+        let limit = HORIZON as f32;
+        let reach = |shift: f32| -> PerClass {
+            let most = |class: usize| (self.reach[class] + epochs).min(limit);
+            std::array::from_fn(|class| (graces[class] + shift).max(0.0).min(most(class)))
+        };
+        let (mut shift, mut step) = (-limit, limit);
+        while step > 0.1 {
+            if cohorts.within(&reach(shift + step)) <= room {
+                shift += step;
+            }
+            step /= 2.0;
+        }
+        self.reach = reach(shift);
+    }
+}

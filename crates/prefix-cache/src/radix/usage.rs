@@ -1,0 +1,65 @@
+//! Tells the eviction policy what a request used.
+
+use std::hash::BuildHasher;
+
+use super::{RadixCache, node::NodeId};
+use crate::{Visit, hash::stable_hash};
+
+impl<S: BuildHasher> RadixCache<S> {
+    /// The path to `end` is locked, so none of its pages is a candidate whose rank could change.
+    pub(super) fn note_use(&mut self, end: NodeId, priority: Option<i32>) {
+        let mut next = Some(end);
+        while let Some(id) = next {
+            let node = &mut self.nodes[id];
+            node.usage.hits = node.usage.hits.saturating_add(1);
+            node.usage.priority = node.usage.priority.max(priority);
+            next = node.parent;
+            self.trail.push(id);
+        }
+        self.classify_trail();
+        self.trail.clear();
+    }
+
+    fn classify_trail(&mut self) {
+        let Some(learner) = self.policy.learner().filter(|learner| learner.is_active()) else {
+            return;
+        };
+        let page = self.layout.page.get() as usize;
+        let visit = |&id: &NodeId| {
+            let node = &self.nodes[id];
+            let context = match node.parent {
+                None => node.hash,
+                Some(_) if node.media.is_empty() => 0,
+                Some(_) => stable_hash(&node.media),
+            };
+            let tokens = &node.tokens[..node.len() as usize * page];
+            Visit { tokens, context, hits: node.usage.hits, class: node.usage.class, tail: None }
+        };
+        let mut path: Vec<_> = self.trail.iter().rev().map(visit).collect();
+        learner.classify(self.clock, &mut path);
+
+        let verdicts: Vec<_> = path.into_iter().map(|visit| (visit.class, visit.tail)).collect();
+        for (class, tail) in verdicts {
+            let Some(mut id) = self.trail.pop() else { break };
+            let node = &self.nodes[id];
+            // Half of a node has no state or window of its own, so it could not outlive the other.
+            let can_split = self.layout.states.is_none() && self.layout.window.is_none();
+            if let Some((offset, tail_class)) = tail
+                && let keep = offset.div_ceil(page)
+                && can_split
+                && (1..node.len() as usize).contains(&keep)
+            {
+                let upper = self.cut_at(id, node.start() + keep as u32);
+                self.set_class(id, tail_class);
+                id = upper;
+            }
+            self.set_class(id, class);
+        }
+    }
+
+    fn set_class(&mut self, id: NodeId, class: u8) {
+        if self.nodes[id].usage.class != class {
+            self.edit(id, |node| node.usage.class = class);
+        }
+    }
+}
