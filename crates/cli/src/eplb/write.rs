@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Result, ensure};
 use batchloom_eplb::{LayerMap, Load, Placement, Topology};
 use npyz::{WriteOptions, WriterBuilder};
+use tracing::warn;
 use zip::{CompressionMethod, ZipWriter, write::SimpleFileOptions};
 
 use super::array::has_extension;
@@ -31,6 +32,9 @@ impl Engine {
             engine == Self::Sglang || !topology.has_dead(),
             "vLLM's .npz cannot describe a dead GPU; write a .json file"
         );
+        if engine == Self::Sglang && path.extension().is_none_or(|extension| extension != "json") {
+            warn!("SGLang reads {} only once its name ends in .json", path.display());
+        }
         Ok(engine)
     }
 
