@@ -17,13 +17,15 @@ pub enum Owner {
     CacheNode(u64),
     /// This request has let go, but a step in flight could still notice.
     Deferred(u64),
+    /// A pin, which keeps cached ids from eviction and so only borrows.
+    Pin(u64),
 }
 
 impl Owner {
     /// Where the pool equation counts what this owner holds alone.
     pub(crate) fn term(self) -> Term {
         match self {
-            Self::Request(_) => Term::Uncached,
+            Self::Request(_) | Self::Pin(_) => Term::Uncached,
             Self::Session(_) => Term::SessionHeld,
             Self::CacheNode(_) => Term::Evictable,
             Self::Deferred(_) => Term::Deferred,
@@ -37,6 +39,7 @@ impl fmt::Display for Owner {
             Self::Request(id) => write!(f, "request {id}"),
             Self::Session(id) => write!(f, "session {id}"),
             Self::CacheNode(id) => write!(f, "cache node {id}"),
+            Self::Pin(id) => write!(f, "pin {id}"),
             Self::Deferred(id) => write!(f, "deferred free of request {id}"),
         }
     }

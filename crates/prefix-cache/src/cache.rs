@@ -4,7 +4,7 @@ use std::fmt;
 
 use batchloom_pool_alloc::{Full, Held, PageCount, PerPool, PoolId, Window};
 
-use crate::{Bundle, Key, Layout, Namespace, Pools, Saved};
+use crate::{Bundle, Event, Key, Layout, Namespace, Pools, Saved};
 
 /// Keeps cached ids from eviction while a sequence reads them. It cannot be cloned, so it is
 /// returned at most once.
@@ -28,6 +28,8 @@ pub struct Prefix {
     pub window: Option<Lock>,
     /// The recurrent state at the end of the match, until it has been copied.
     pub state: Option<Lock>,
+    /// Ties a key that is salted part of the way to its salt, for invalidation. It has no ids.
+    pub salt: Option<Lock>,
     /// How far the tokens matched. A missing window or state can make the prefix shorter.
     pub branch: PageCount,
 }
@@ -36,13 +38,24 @@ impl Prefix {
     /// No pages, and a lock on `node`.
     pub fn empty(node: u32) -> Self {
         let path = Lock { pool: PoolId::Full, node, ids: Vec::new() };
-        Self { path, window: None, state: None, branch: PageCount(0) }
+        Self { path, window: None, state: None, salt: None, branch: PageCount(0) }
     }
 
     /// Pages in the prefix.
     #[inline]
     pub fn pages(&self) -> PageCount {
         PageCount(self.path.ids.len() as u32)
+    }
+
+    /// The locks that have ids.
+    pub(crate) fn locks(&self) -> impl Iterator<Item = &Lock> {
+        let all = [&self.path].into_iter().chain(&self.window).chain(&self.state);
+        all.filter(|lock| !lock.ids.is_empty())
+    }
+
+    /// In the order of unlocking. The path comes last: it keeps the nodes of the others alive.
+    pub(crate) fn into_locks(self) -> [Option<Lock>; 4] {
+        [self.state, self.window, self.salt, Some(self.path)]
     }
 }
 
@@ -84,6 +97,8 @@ pub enum Holder {
     Sequence(u64),
     /// The sequence with this id reads them under a lock; the cache has them.
     Borrower(u64),
+    /// The pin with this id keeps them under a lock; the cache has them.
+    Pin(u64),
 }
 
 /// Receives runs of ids, for an audit.
@@ -138,8 +153,20 @@ pub trait PrefixCache: fmt::Debug + Send {
     fn evict(&mut self, pool: PoolId, count: u32, pools: &mut Pools);
 
     /// Makes one namespace, or all, unmatchable. Locked pages are freed when they are unlocked, and
-    /// nothing that a current prefix goes on to insert becomes matchable.
+    /// nothing that a current prefix goes on to insert becomes matchable. A salted namespace goes
+    /// whatever its `salt_from`, and an unsalted one takes along the salted pages that continue it.
     fn invalidate(&mut self, namespace: Option<&Namespace>, pools: &mut Pools);
+
+    /// Starts recording events, with everything that is cached as the first. Returns `false` if the
+    /// cache cannot report any.
+    fn start_events(&mut self) -> bool {
+        false
+    }
+
+    /// The events since the last call.
+    fn take_events(&mut self) -> Vec<Event> {
+        Vec::new()
+    }
 
     /// The cache's counters, in constant time.
     fn totals(&self) -> Totals;

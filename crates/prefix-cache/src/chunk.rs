@@ -46,6 +46,11 @@ impl PrefixCache for ChunkCache {
 
     fn invalidate(&mut self, _: Option<&Namespace>, _: &mut Pools) {}
 
+    /// There is never anything to report.
+    fn start_events(&mut self) -> bool {
+        true
+    }
+
     fn totals(&self) -> Totals {
         Totals::default()
     }

@@ -23,6 +23,8 @@ pub struct Sequence {
     pub(crate) priority: Option<i32>,
     /// Whether it has computed anything, so that its use of the cache counts as a hit.
     pub(crate) served: bool,
+    /// Whether the pages that it computes go to the cache.
+    pub(crate) inserts: bool,
     pub(crate) own: Bundle,
     /// States saved for the cache and not yet offered to it, ascending.
     pub(crate) saves: Vec<(PageCount, Saved)>,
@@ -109,6 +111,12 @@ impl Sequence {
         self.priority = priority;
     }
 
+    /// With `false`, the pages that it computes from now on stay its own and are freed at its end.
+    /// It still hits what others have cached.
+    pub fn set_inserts(&mut self, inserts: bool) {
+        self.inserts = inserts;
+    }
+
     /// What it holds alone, of each pool.
     #[inline]
     pub fn owned(&self) -> PerPool {
@@ -121,8 +129,7 @@ impl Sequence {
 
     /// Lists what it borrows, then what it owns, for an audit.
     pub fn list(&self, visit: &mut Listing<'_>) {
-        let Prefix { path, window, state, .. } = &self.prefix;
-        list(self.id, [path].into_iter().chain(window).chain(state), &self.own, visit);
+        list(self.id, self.prefix.locks(), &self.own, visit);
         for (_, saved) in &self.saves {
             visit(saved.pool(), Holder::Sequence(self.id), saved.raw());
         }

@@ -94,7 +94,7 @@ impl Reader<'_> {
             namespace: Namespace {
                 salt: fields.salt.map(|name| name.0),
                 adapter: fields.adapter.map(|name| name.0),
-                weights: 0,
+                ..Namespace::default()
             },
             session,
         });

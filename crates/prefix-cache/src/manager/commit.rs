@@ -27,7 +27,7 @@ impl KvManager {
 
         let keyed = len.min(known.saturating_sub(self.layout.key_len(PageCount(0))));
         let (start, end) = (sequence.prefix.pages(), self.layout.page.whole_pages(keyed));
-        if end > start {
+        if end > start && sequence.inserts {
             let Sequence { prefix, own, saves, .. } = sequence;
             let offer = Offer { end, pages: &mut own.full, window: &mut own.window, states: saves };
             let surplus = self.cache.insert(prefix, key, offer);

@@ -1,14 +1,17 @@
 //! The sequence API: every hand-off between the pools, the cache and a sequence.
 
 mod commit;
+mod pins;
 mod release;
 mod reserve;
 
 use batchloom_pool_alloc::{Deferred, Exhausted, PageCount, PageId, PerPool, PoolId, TokenCount};
 
-use self::release::Returned;
+pub use self::pins::PinError;
+use self::{pins::Pins, release::Returned};
 use crate::{
-    Bundle, Holder, Key, Layout, Listing, Namespace, Order, Pools, PrefixCache, Sequence, sequence,
+    Bundle, Event, Holder, Key, Layout, Listing, Namespace, Order, Pools, PrefixCache, Sequence,
+    sequence,
 };
 
 /// Owns the pools and the cache, and moves pages between them and [`Sequence`]s.
@@ -22,6 +25,7 @@ pub struct KvManager {
     pools: Pools,
     cache: Box<dyn PrefixCache>,
     deferred: Deferred<Returned>,
+    pins: Pins,
     has_rows: bool,
     orders: Vec<Order>,
     swaps: Vec<Swap>,
@@ -93,6 +97,7 @@ impl KvManager {
             pools,
             cache,
             deferred: Deferred::new(),
+            pins: Pins::default(),
             orders: Vec::new(),
             swaps: Vec::new(),
         }
@@ -143,6 +148,7 @@ impl KvManager {
             first_step: None,
             priority: None,
             served: false,
+            inserts: true,
             own: Bundle::default(),
             saves: Vec::new(),
             prefix,
@@ -163,9 +169,24 @@ impl KvManager {
     }
 
     /// Makes one namespace, or all, unmatchable, even while sequences run on it. Those sequences go
-    /// on, and nothing that they commit can be hit.
+    /// on, and nothing that they commit can be hit. Pins on it end.
+    ///
+    /// A salted namespace goes whatever its `salt_from`. An unsalted one takes along the salted
+    /// pages that continue it.
     pub fn invalidate(&mut self, namespace: Option<&Namespace>) {
         self.cache.invalidate(namespace, &mut self.pools);
+        self.unpin_namespace(namespace);
+    }
+
+    /// Starts recording [`Event`]s. The first ones list everything that is cached, so a second call
+    /// lets a consumer that has lost some catch up. Returns `false` if the cache has no events.
+    pub fn start_events(&mut self) -> bool {
+        self.cache.start_events()
+    }
+
+    /// The events since the last call, oldest first. They pile up until they are taken.
+    pub fn take_events(&mut self) -> Vec<Event> {
+        self.cache.take_events()
     }
 
     /// The KV pages that releasing `sequence` would make free or evictable.
@@ -182,7 +203,7 @@ impl KvManager {
         counts
     }
 
-    /// Lists the free and the cached ids, for an audit. Sequences list their own.
+    /// Lists the free, the cached and the pinned ids, for an audit. Sequences list their own.
     pub fn list(&self, visit: &mut Listing<'_>) {
         for pool in PoolId::ALL {
             self.pools.allocator(pool).list_free(&mut |ids| {
@@ -192,6 +213,7 @@ impl KvManager {
             });
         }
         self.cache.list(visit);
+        self.pins.list(visit);
     }
 
     /// Lists the ids and locks that wait for a step in flight, under the sequences that had them.

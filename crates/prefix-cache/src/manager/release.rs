@@ -12,8 +12,7 @@ use crate::{Bundle, Lock, Sequence};
 pub(super) struct Returned {
     pub(super) sequence: u64,
     pub(super) ids: Bundle,
-    /// The path lock comes last: it keeps the nodes of the others alive.
-    pub(super) locks: [Option<Lock>; 3],
+    pub(super) locks: [Option<Lock>; 4],
 }
 
 impl KvManager {
@@ -96,19 +95,19 @@ impl KvManager {
             self.cache.record_use(&prefix.path, sequence.priority);
         }
         saves.into_iter().for_each(|(_, saved)| own.add_saved(saved));
-        let locks = [prefix.state, prefix.window, Some(prefix.path)];
+        let locks = prefix.into_locks();
         self.settle_or_defer(first_step, Returned { sequence: id, ids: own, locks });
         Ok(())
     }
 
     pub(super) fn give_back(&mut self, from: &Sequence, ids: Bundle) {
-        let returned = Returned { sequence: from.id, ids, locks: [None, None, None] };
+        let returned = Returned { sequence: from.id, ids, locks: Default::default() };
         self.settle_or_defer(from.first_step, returned);
     }
 
     pub(super) fn give_back_window(&mut self, from: &mut Sequence) {
         let ids = Bundle { window: mem::take(&mut from.own.window), ..Bundle::default() };
-        let locks = [from.prefix.window.take(), None, None];
+        let locks = [from.prefix.window.take(), None, None, None];
         self.settle_or_defer(from.first_step, Returned { sequence: from.id, ids, locks });
     }
 
@@ -122,7 +121,11 @@ impl KvManager {
 
     fn settle(&mut self, returned: Returned) {
         self.pools.free(returned.ids);
-        for lock in returned.locks.into_iter().flatten() {
+        self.unlock(returned.locks);
+    }
+
+    pub(super) fn unlock(&mut self, locks: [Option<Lock>; 4]) {
+        for lock in locks.into_iter().flatten() {
             self.cache.unlock(lock, &mut self.pools);
         }
     }

@@ -174,7 +174,8 @@ impl KvManager {
     fn order_saves(&mut self, sequence: &mut Sequence, len: TokenCount) {
         let (step, pool) = ((sequence.reserved, len), self.layout.saved_pool());
         for at in save_points(&self.layout, step, sequence.prompt, sequence.prefix.branch) {
-            if !self.cache.shares() || self.make_room(PerPool::only(pool, 1)).is_err() {
+            let wanted = sequence.inserts && self.cache.shares();
+            if !wanted || self.make_room(PerPool::only(pool, 1)).is_err() {
                 return;
             }
             let saved = match pool {

@@ -6,10 +6,10 @@ use batchloom_pool_alloc::{PageCount, PoolId};
 
 use super::{
     RadixCache,
-    node::{NodeId, Part},
+    node::{Node, NodeId, Part},
     shape::compact,
 };
-use crate::{Namespace, Pools, pools::sure};
+use crate::{Event, Namespace, Pools, pools::sure};
 
 impl<S: BuildHasher> RadixCache<S> {
     pub(super) fn evict_from(&mut self, pool: PoolId, count: u32, pools: &mut Pools) {
@@ -49,6 +49,7 @@ impl<S: BuildHasher> RadixCache<S> {
     fn trim(&mut self, id: NodeId, count: PageCount, pools: &mut Pools) -> NodeId {
         let keep = self.nodes[id].pages.len() - count;
         let key_len = self.key_len(keep.0);
+        self.report_removed(id, keep.0);
         self.edit(id, |node| {
             let keep_window = node.window.len().saturating_sub(count);
             sure(pools.full.truncate(&mut node.pages, keep));
@@ -83,27 +84,35 @@ impl<S: BuildHasher> RadixCache<S> {
         leaf.stale || leaf.parent.is_none() || lacks_window || lacks_state
     }
 
+    pub(super) fn inherits_staleness(&self, parent: NodeId, node: &Node) -> bool {
+        node.salt.into_iter().chain([parent]).any(|above| self.nodes[above].stale)
+    }
+
     pub(super) fn make_stale(&mut self, namespace: Option<&Namespace>, pools: &mut Pools) {
         let roots: Vec<_> = match namespace {
-            Some(namespace) => self.roots.remove(namespace).into_iter().collect(),
+            Some(namespace) => self.roots.remove(&*namespace.salted()).into_iter().collect(),
             None => self.roots.drain().map(|(_, root)| root).collect(),
         };
-        for root in roots {
+        let reported = self.events.as_ref().map_or(0, Vec::len);
+        for &root in &roots {
             let root = &mut self.nodes[root];
             (root.stale, root.namespace) = (true, None);
         }
         // Nodes do not list their children. In order of depth, each learns from its parent.
-        let mut order: Vec<_> = self.nodes.iter().map(|(id, node)| (node.end, id)).collect();
-        order.sort_unstable();
-        for &(_, id) in &order {
-            if self.nodes[id].parent.is_some_and(|parent| self.nodes[parent].stale) {
-                self.nodes[id].stale = true;
+        let order = if roots.is_empty() { Vec::new() } else { self.nodes.by_depth() };
+        for &id in &order {
+            if let Some(parent) = self.nodes[id].parent {
+                self.nodes[id].stale = self.inherits_staleness(parent, &self.nodes[id]);
             }
         }
-        for &(_, id) in order.iter().rev() {
+        for &id in order.iter().rev() {
             if self.nodes.get(id).is_some_and(|node| node.stale) {
+                self.report_removed(id, 0);
                 self.prune(id, pools);
             }
+        }
+        if let (Some(events), None) = (&mut self.events, namespace) {
+            events.splice(reported.., [Event::Cleared]);
         }
     }
 }

@@ -6,6 +6,7 @@ use batchloom_pool_alloc::{Full, Held, PageCount, Window};
 
 use super::{
     RadixCache,
+    lookup::Route,
     node::{Node, NodeId, Part},
 };
 use crate::{Bundle, Key, Lock, Offer, Prefix, Saved, Usage, pools::sure};
@@ -22,9 +23,10 @@ impl<S: BuildHasher> RadixCache<S> {
         let mut pages = offer.pages.split_front(taken);
         let window = offer.window.split_front(offer.window.len().saturating_sub(uncomputed));
 
-        let duplicates = self.follow(&mut prefix.path, key, offer.end.0);
+        let route = self.route(key, prefix.salt.as_ref().map(|lock| NodeId(lock.node)));
+        let duplicates = self.follow(&mut prefix.path, route, offer.end.0);
         let mut surplus = Bundle { full: pages.split_front(duplicates), ..Bundle::default() };
-        self.grow(&mut prefix.path, key, pages, now);
+        self.grow(&mut prefix.path, route, pages, now);
 
         let end = NodeId(prefix.path.node);
         surplus.window = self.revive(end, window, now);
@@ -41,36 +43,42 @@ impl<S: BuildHasher> RadixCache<S> {
         surplus
     }
 
-    /// Extends `path` over the pages of `key` that the tree has already, and counts them.
-    fn follow(&mut self, path: &mut Lock, key: Key<'_>, limit: u32) -> PageCount {
+    /// Extends `path` over the pages of `route` that the tree has already, and counts them.
+    fn follow(&mut self, path: &mut Lock, route: Route<'_>, limit: u32) -> PageCount {
         let before = path.ids.len();
-        while let Some((child, common)) = self.descend(NodeId(path.node), key, limit) {
+        while let Some((child, common)) = self.descend(NodeId(path.node), route, limit) {
             let child = self.cut_at(child, self.nodes[child].start() + common);
             self.extend_lock(path, Part::Pages, child);
         }
         PageCount((path.ids.len() - before) as u32)
     }
 
-    /// Hangs `pages` below the end of `path`, in as few nodes as media and length allow.
-    fn grow(&mut self, path: &mut Lock, key: Key<'_>, mut pages: Held<Full>, now: u64) {
+    /// Hangs `pages` below the end of `path`, in as few nodes as the key and length allow.
+    fn grow(&mut self, path: &mut Lock, route: Route<'_>, mut pages: Held<Full>, now: u64) {
+        let key = route.key;
         let longest = MAX_NODE_TOKENS.div_ceil(self.layout.page.get());
         while !pages.is_empty() {
             let parent = NodeId(path.node);
             let start = self.nodes[parent].end;
-            let end = self.run_end(key, start, start + pages.len().0.min(longest));
+            let end = self.run_end(route, start, start + pages.len().0.min(longest));
             let mut node = Node {
                 end,
                 tokens: key.tokens[self.offset(start)..self.key_len(end)].to_vec(),
                 media: self.media_in(key, start).cloned().collect(),
+                salt: route.salt_at(start),
                 pages: pages.split_front(PageCount(end - start)),
                 usage: Usage { created: now, last_used: now, ..Usage::default() },
-                stale: self.nodes[parent].stale,
                 ..Node::default()
             };
+            node.stale = self.inherits_staleness(parent, &node);
             node.pages.compact();
             node.locks[Part::Pages] = 1;
             path.ids.extend_from_slice(node.pages.raw());
             path.node = self.add_child(parent, node).0;
+            if self.events.is_some() {
+                let namespace = key.namespace.at(self.layout.key_len(PageCount(end)));
+                self.report_stored(NodeId(path.node), namespace);
+            }
         }
     }
 

@@ -13,8 +13,9 @@ use crate::{Key, Lock, Prefix};
 
 impl<S: BuildHasher> RadixCache<S> {
     pub(super) fn lock_match(&mut self, key: Key<'_>, limit: PageCount) -> Prefix {
-        let root = self.root(key.namespace);
-        let found = self.longest_match(root, key, limit);
+        let (first, later) = self.namespaces(key);
+        let (root, salt) = (self.root(&first), later.map(|later| self.root(&later)));
+        let found = self.longest_match(root, self.route(key, salt), limit);
         let end = self.cut_at(found.node, found.usable);
         // The window first: it may split a node, which is simpler before the path is listed.
         let window = self.lock_window(end);
@@ -25,7 +26,11 @@ impl<S: BuildHasher> RadixCache<S> {
             self.trail.push(end);
             self.lock_trail(Part::State, pool, end)
         });
-        Prefix { path, window, state, branch: PageCount(found.matched) }
+        let salt = salt.map(|root| {
+            self.trail.push(root);
+            self.lock_trail(Part::Pages, PoolId::Full, root)
+        });
+        Prefix { path, window, state, salt, branch: PageCount(found.matched) }
     }
 
     /// Locks the window pages that lead up to the end of `end`, at most one window of them.

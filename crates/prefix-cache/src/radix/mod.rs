@@ -1,5 +1,6 @@
 //! The radix tree. Each submodule adds one operation to [`RadixCache`].
 
+mod events;
 mod evict;
 mod heap;
 mod insert;
@@ -20,8 +21,8 @@ use self::{
     node::{Arena, NodeId, Part, PerPart},
 };
 use crate::{
-    BrokenTree, Bundle, EvictionPolicy, Holder, Key, Layout, Listing, Lock, Namespace, Offer,
-    Pools, Prefix, PrefixCache, Totals,
+    BrokenTree, Bundle, Event, EvictionPolicy, Holder, Key, Layout, Listing, Lock, Namespace,
+    Offer, Pools, Prefix, PrefixCache, Totals,
 };
 
 /// One radix tree for KV pages, window pages and recurrent states.
@@ -38,6 +39,8 @@ pub struct RadixCache<S = DefaultHashBuilder> {
     candidates: PerPart<Candidates>,
     totals: Totals,
     clock: u64,
+    /// `None` while events are off.
+    events: Option<Vec<Event>>,
     /// Scratch, for visiting a path from the top.
     trail: Vec<NodeId>,
 }
@@ -61,6 +64,7 @@ impl<S: BuildHasher> RadixCache<S> {
             candidates: PerPart::default(),
             totals: Totals::default(),
             clock: 0,
+            events: None,
             trail: Vec::new(),
         }
     }
@@ -82,8 +86,14 @@ impl<S: BuildHasher + Send> PrefixCache for RadixCache<S> {
     }
 
     fn probe(&self, key: Key<'_>, limit: PageCount) -> PageCount {
-        let root = self.roots.get(key.namespace);
-        PageCount(root.map_or(0, |&root| self.longest_match(root, key, limit).usable))
+        let (first, later) = self.namespaces(key);
+        let Some(&root) = self.roots.get(&*first) else { return PageCount(0) };
+        let salt = later.as_ref().and_then(|later| self.roots.get(&**later).copied());
+        let limit = match (later, salt) {
+            (Some(_), None) => limit.min(PageCount(self.salt_page(key))),
+            _ => limit,
+        };
+        PageCount(self.longest_match(root, self.route(key, salt), limit).usable)
     }
 
     fn lock(&mut self, key: Key<'_>, limit: PageCount) -> Prefix {
@@ -117,6 +127,15 @@ impl<S: BuildHasher + Send> PrefixCache for RadixCache<S> {
 
     fn invalidate(&mut self, namespace: Option<&Namespace>, pools: &mut Pools) {
         self.make_stale(namespace, pools);
+    }
+
+    fn start_events(&mut self) -> bool {
+        self.report_all();
+        true
+    }
+
+    fn take_events(&mut self) -> Vec<Event> {
+        self.events.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     fn totals(&self) -> Totals {

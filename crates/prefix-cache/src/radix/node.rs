@@ -4,7 +4,7 @@ use std::ops::{Index, IndexMut};
 
 use batchloom_pool_alloc::{Full, Held, PoolId, Window};
 
-use crate::{MediaSpan, Namespace, Saved, Token, Usage};
+use crate::{MediaSpan, Namespace, Saved, Token, Usage, hash::stable_hash};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct NodeId(pub(super) u32);
@@ -68,7 +68,11 @@ pub(super) struct Node {
     pub(super) tokens: Vec<Token>,
     /// Spans that start in the first page. Any other span begins a node of its own.
     pub(super) media: Box<[MediaSpan]>,
+    /// On the first salted node below unsalted ones: the salt's root, which counts it as a child.
+    pub(super) salt: Option<NodeId>,
     pub(super) pages: Held<Full>,
+    /// The hash of each page, if it has been reported in an event.
+    pub(super) reported: Vec<u64>,
     /// Window pages for the last of `pages`; those before are tombstones. A locked window is whole.
     pub(super) window: Held<Window>,
     /// The recurrent state exactly at the end of the node.
@@ -150,6 +154,20 @@ impl Arena {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (NodeId, &Node)> {
         (0..).zip(&self.nodes).filter_map(|(id, node)| Some((NodeId(id), node.as_ref()?)))
+    }
+
+    /// A hash of the namespace and media that begin with `node`, or zero if none do.
+    pub(super) fn context(&self, node: &Node) -> u64 {
+        let root = node.salt.or(node.parent.filter(|_| node.start() == 0));
+        let media = if node.media.is_empty() { 0 } else { stable_hash(&node.media) };
+        root.map_or(0, |root| self[root].hash) ^ media
+    }
+
+    /// Every node, each after its parent.
+    pub(super) fn by_depth(&self) -> Vec<NodeId> {
+        let mut order: Vec<_> = self.iter().map(|(id, node)| (node.end, id)).collect();
+        order.sort_unstable();
+        order.into_iter().map(|(_, id)| id).collect()
     }
 
     /// `id`, its parent, and so on to the root.

@@ -63,7 +63,9 @@ impl<S: BuildHasher> RadixCache<S> {
     }
 
     pub(super) fn add_child(&mut self, parent: NodeId, node: Node) -> NodeId {
-        self.edit(parent, |parent| parent.children += 1);
+        for above in node.salt.into_iter().chain([parent]) {
+            self.edit(above, |above| above.children += 1);
+        }
         let id = self.nodes.insert(node);
         self.link(parent, id);
         self.register(id);
@@ -71,7 +73,8 @@ impl<S: BuildHasher> RadixCache<S> {
     }
 
     fn link(&mut self, parent: NodeId, id: NodeId) {
-        let hash = self.edge_hash(parent, &self.nodes[id].tokens, self.nodes[id].media.iter());
+        let node = &self.nodes[id];
+        let hash = self.edge_hash(parent, &node.tokens, node.media.iter(), node.salt);
         let node = &mut self.nodes[id];
         (node.parent, node.hash) = (Some(parent), hash);
         self.edges.insert_unique(hash, id, |&id| self.nodes[id].hash);
@@ -108,7 +111,9 @@ impl<S: BuildHasher> RadixCache<S> {
                 end: depth,
                 tokens,
                 media: mem::take(&mut lower.media),
+                salt: lower.salt.take(),
                 pages,
+                reported: lower.reported.drain(..lower.reported.len().min(keep as usize)).collect(),
                 window,
                 locks,
                 usage: lower.usage,
@@ -133,6 +138,7 @@ impl<S: BuildHasher> RadixCache<S> {
             self.candidates[part].set(id, None);
         }
         self.unlink(id);
+        self.report_removed(id, 0);
         let node = self.nodes.remove(id)?;
         if let Some(namespace) = node.namespace {
             self.roots.remove(&*namespace);
@@ -140,6 +146,10 @@ impl<S: BuildHasher> RadixCache<S> {
         pools.free(Bundle { full: node.pages, window: node.window, ..Bundle::default() });
         if let Some(saved) = node.state {
             pools.free_saved(saved);
+        }
+        if let Some(root) = node.salt {
+            self.edit(root, |root| root.children -= 1);
+            self.prune(root, pools);
         }
         node.parent.inspect(|&parent| self.edit(parent, |parent| parent.children -= 1))
     }
@@ -149,6 +159,9 @@ impl<S: BuildHasher> RadixCache<S> {
 pub(super) fn compact(node: &mut Node) {
     if node.tokens.len() < node.tokens.capacity() / 2 {
         node.tokens.shrink_to_fit();
+    }
+    if node.reported.len() < node.reported.capacity() / 2 {
+        node.reported.shrink_to_fit();
     }
     node.pages.compact();
     node.window.compact();

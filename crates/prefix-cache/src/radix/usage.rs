@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 
 use super::{RadixCache, node::NodeId};
-use crate::{Visit, hash::stable_hash};
+use crate::Visit;
 
 impl<S: BuildHasher> RadixCache<S> {
     /// The path to `end` is locked, so none of its pages is a candidate whose rank could change.
@@ -14,29 +14,27 @@ impl<S: BuildHasher> RadixCache<S> {
             node.usage.hits = node.usage.hits.saturating_add(1);
             node.usage.priority = node.usage.priority.max(priority);
             next = node.parent;
-            self.trail.push(id);
+            self.trail.extend(next.map(|_| id));
         }
         self.classify_trail();
         self.trail.clear();
     }
 
     fn classify_trail(&mut self) {
-        let Some(learner) = self.policy.learner().filter(|learner| learner.is_active()) else {
+        if !self.policy.learner().is_some_and(|learner| learner.is_active()) {
             return;
-        };
+        }
         let page = self.layout.page.get() as usize;
         let visit = |&id: &NodeId| {
             let node = &self.nodes[id];
-            let context = match node.parent {
-                None => node.hash,
-                Some(_) if node.media.is_empty() => 0,
-                Some(_) => stable_hash(&node.media),
-            };
+            let context = self.nodes.context(node);
             let tokens = &node.tokens[..node.len() as usize * page];
             Visit { tokens, context, hits: node.usage.hits, class: node.usage.class, tail: None }
         };
         let mut path: Vec<_> = self.trail.iter().rev().map(visit).collect();
-        learner.classify(self.clock, &mut path);
+        if let Some(learner) = self.policy.learner() {
+            learner.classify(self.clock, &mut path);
+        }
 
         let verdicts: Vec<_> = path.into_iter().map(|visit| (visit.class, visit.tail)).collect();
         for (class, tail) in verdicts {

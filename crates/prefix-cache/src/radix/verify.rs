@@ -18,6 +18,7 @@ impl<S: BuildHasher> RadixCache<S> {
         let mut below = vec![(0u32, 0u64); self.nodes.bound()];
         for (id, node) in self.nodes.iter() {
             self.fault_in(id, node).map_or(Ok(()), |what| require(id, false, what))?;
+            node.salt.into_iter().for_each(|root| below[root.index()].0 += 1);
             if let Some(parent) = node.parent {
                 below[parent.index()].0 += 1;
                 below[parent.index()].1 += u64::from(node.locks[Part::Pages]);
@@ -56,10 +57,14 @@ impl<S: BuildHasher> RadixCache<S> {
         if node.pages.is_empty() || node.tokens.len() != self.key_len(node.len()) {
             return Some("its tokens are not a whole number of pages, one or more");
         }
-        let hash = self.edge_hash(parent_id, &node.tokens, node.media.iter());
+        let hash = self.edge_hash(parent_id, &node.tokens, node.media.iter(), node.salt);
         if hash != node.hash || self.edges.find(hash, |&other| other == id).is_none() {
             Some("its parent cannot find it by its first page")
-        } else if parent.end + node.len() != node.end || parent.stale != node.stale {
+        } else if node.salt.is_some_and(|root| self.nodes.get(root).is_none_or(|it| it.end > 0)) {
+            Some("its salt has no root")
+        } else if parent.end + node.len() != node.end
+            || self.inherits_staleness(parent_id, node) != node.stale
+        {
             Some("it does not continue its parent")
         } else if node.window.len() > node.pages.len() {
             Some("it has more window pages than pages")

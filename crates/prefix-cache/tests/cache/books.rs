@@ -1,6 +1,6 @@
 //! Recounts who holds every id, and checks the manager's counters against that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use batchloom_pool_alloc::{PerPool, PoolId};
 use batchloom_prefix_cache::{Holder, KvManager, Sequence, Totals};
@@ -18,10 +18,13 @@ impl Books {
         kv.cache().verify().unwrap();
         let total = |pool| kv.pools().allocator(pool).total() as usize;
         let mut holders = PoolId::ALL.map(|pool| vec![None; total(pool)]);
-        let mut borrowed = BTreeMap::new();
+        let (mut borrowed, mut pinned) = (BTreeMap::new(), BTreeSet::new());
         let mut note = |pool: PoolId, holder, ids: &[u32]| {
             for &id in ids {
-                if let Holder::Borrower(_) = holder {
+                if let Holder::Pin(_) = holder {
+                    pinned.insert((pool as usize, id));
+                }
+                if let Holder::Borrower(_) | Holder::Pin(_) = holder {
                     *borrowed.entry((pool as usize, id)).or_insert(0) += 1;
                 } else if let Some(first) = holders[pool as usize][id as usize - 1].replace(holder)
                 {
@@ -61,6 +64,8 @@ impl Books {
             }
             let private = books.count(pool, |holder| matches!(holder, Holder::Sequence(_)));
             assert_eq!(private, deferred[pool] + owned.iter().map(|it| it[pool]).sum::<u32>());
+            let under_pins = pinned.iter().filter(|it| it.0 == pool as usize).count();
+            assert_eq!(kv.pinned()[pool] as usize, under_pins);
             assert_eq!(kv.obtainable(pool), books.count(pool, is_obtainable));
         }
         assert_eq!(kv.cache().totals(), totals);

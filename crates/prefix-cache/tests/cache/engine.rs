@@ -1,21 +1,23 @@
 //! A careless but legal engine, which checks each answer of the manager against device memory.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
+    time::Duration,
 };
 
 use batchloom_pool_alloc::{PageId, PoolId, TokenCount};
 use batchloom_prefix_cache::{
-    Holder, Key, KvManager, MediaSpan, Namespace, Sequence, SequenceError, Token,
+    Holder, Key, KvManager, MediaSpan, Namespace, PinError, Sequence, SequenceError, Token,
 };
 
 use crate::{
     books::{Books, is_obtainable},
     device::{Device, Work},
+    index::{self, Index},
 };
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Request {
     /// The prompt, then what it would generate.
     pub tokens: Vec<Token>,
@@ -23,6 +25,7 @@ pub(crate) struct Request {
     pub namespace: Namespace,
     pub media: Vec<MediaSpan>,
     pub priority: Option<i32>,
+    pub inserts: bool,
 }
 
 impl Request {
@@ -35,9 +38,11 @@ impl Request {
 struct Running {
     request: Request,
     sequence: Sequence,
-    /// Stands for its namespace as that was when the request started.
-    origin: u64,
+    origin: Origin,
 }
+
+/// Stands for a namespace at one time, without its salt and with it.
+type Origin = [u64; 2];
 
 /// How a step's result is recorded.
 #[derive(Debug, Clone, Copy)]
@@ -58,9 +63,14 @@ pub(crate) struct Engine {
     /// How often each namespace, and everything, has been invalidated.
     epochs: HashMap<Option<Namespace>, u32>,
     next_id: u64,
+    /// Every key that may have put pages into the cache.
+    committed: Vec<Request>,
+    index: Option<Index>,
+    /// Each pin's deadline, its request, and the stamps of what it covers.
+    pins: BTreeMap<u64, (Duration, Request, Vec<u64>)>,
 }
 
-fn hash(value: impl Hash) -> u64 {
+pub(crate) fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
@@ -69,9 +79,20 @@ fn count(len: usize) -> TokenCount {
 }
 
 impl Engine {
-    pub(crate) fn new(kv: KvManager) -> Self {
+    pub(crate) fn new(mut kv: KvManager) -> Self {
+        kv.set_pin_percent(50);
         let (device, epochs) = (Device::new(*kv.layout()), HashMap::new());
-        Self { kv, device, running: Vec::new(), in_flight: VecDeque::new(), epochs, next_id: 0 }
+        Self {
+            kv,
+            device,
+            running: Vec::new(),
+            in_flight: VecDeque::new(),
+            epochs,
+            next_id: 0,
+            committed: Vec::new(),
+            index: None,
+            pins: BTreeMap::new(),
+        }
     }
 
     pub(crate) fn running(&self) -> usize {
@@ -88,18 +109,113 @@ impl Engine {
         books
     }
 
-    fn origin(&self, namespace: &Namespace) -> u64 {
-        hash((namespace, self.epochs.get(&Some(namespace.clone())), self.epochs.get(&None)))
+    fn origin(&self, namespace: &Namespace) -> Origin {
+        let unsalted = Namespace { salt: None, ..namespace.clone() };
+        [&unsalted, namespace].map(|namespace| {
+            let namespace = Namespace { salt_from: TokenCount(0), ..namespace.clone() };
+            hash((self.epochs.get(&Some(namespace.clone())), self.epochs.get(&None), namespace))
+        })
+    }
+
+    /// The first page that the salt covers, if there is a salt.
+    fn salt_page(&self, namespace: &Namespace) -> Option<usize> {
+        let layout = self.kv.layout();
+        let from = namespace.salt.as_ref().map(|_| namespace.salt_from.0)?;
+        Some((from.saturating_sub(layout.bigram.into()) / layout.page.get()) as usize)
     }
 
     /// What each position's KV depends on, hashed.
-    fn stamps(&self, request: &Request, origin: u64) -> Vec<u64> {
-        let ahead = usize::from(self.kv.layout().bigram);
+    fn stamps(&self, request: &Request, [unsalted, salted]: Origin) -> Vec<u64> {
+        let layout = self.kv.layout();
+        let (ahead, salt_page) = (usize::from(layout.bigram), self.salt_page(&request.namespace));
         let stamp = |at: usize| {
+            let origin = match salt_page.filter(|&first| first <= at / layout.page.get() as usize) {
+                None => (unsalted, 0, 0),
+                Some(0) => (0, salted, 0),
+                Some(first) => (unsalted, salted, first),
+            };
             let media = request.media.iter().filter(|span| span.start.as_usize() <= at + ahead);
             hash((origin, &request.tokens[..=at + ahead], Vec::from_iter(media)))
         };
         (0..request.tokens.len() - 1).map(stamp).collect()
+    }
+
+    /// Feeds the events to the index, and checks that it has what the cache has. Invalidated pages
+    /// linger in the cache under their locks, so they are told apart by the keys committed so far.
+    pub(crate) fn follow_events(&mut self) {
+        let events = self.kv.take_events();
+        if self.index.is_none() {
+            return assert_eq!(events, []);
+        }
+        let layout = *self.kv.layout();
+        let (page, cached) =
+            (layout.page.get() as usize, self.device.cached(&self.audit(), PoolId::Full));
+        let mut expected = BTreeMap::new();
+        for request in &self.committed {
+            let stamps = self.stamps(request, self.origin(&request.namespace));
+            let (mut path, salt_page) = (Vec::new(), self.salt_page(&request.namespace));
+            for (index, stamps) in stamps.chunks_exact(page).enumerate() {
+                let salt =
+                    salt_page.filter(|&first| first <= index).and(request.namespace.salt.clone());
+                let namespace =
+                    Namespace { salt, salt_from: TokenCount(0), ..request.namespace.clone() };
+                let begins = |span: &&MediaSpan| {
+                    span.start.as_usize().saturating_sub(layout.bigram.into()) / page == index
+                };
+                let media: Vec<_> = request.media.iter().filter(begins).cloned().collect();
+                path.push(index::page(&request.tokens[index * page..][..page], &namespace, &media));
+                if !cached.contains(&stamps[page - 1]) {
+                    break;
+                }
+                expected.insert(stamps[page - 1], path.clone());
+            }
+        }
+        let index = self.index.get_or_insert_default();
+        events.into_iter().for_each(|event| index.apply(event, page));
+        index.assert_holds(expected.into_values().collect());
+    }
+
+    pub(crate) fn start_events(&mut self) {
+        assert!(self.kv.start_events());
+        self.index.get_or_insert_default();
+    }
+
+    pub(crate) fn pin(&mut self, id: u64, request: &Request, until: Duration) {
+        let (before, page) = (self.audit(), self.kv.layout().page.get() as usize);
+        let stamps = self.stamps(request, self.origin(&request.namespace));
+        let keyed = request.prompt.saturating_sub(self.kv.layout().bigram.into());
+        let best = self.device.best_hit(&before, &stamps, keyed / page);
+        let pinned = self.kv.pinned();
+        match self.kv.pin(id, request.key(request.prompt), until) {
+            Ok(len) => {
+                assert_eq!(len, count(best));
+                self.pins.insert(id, (until, request.clone(), stamps[..best].to_vec()));
+            }
+            Err(error) => {
+                assert_eq!((error == PinError::NotCached, self.kv.pinned()), (best == 0, pinned));
+            }
+        }
+    }
+
+    pub(crate) fn expire_pins(&mut self, now: Duration) {
+        self.kv.expire_pins(now);
+        self.pins.retain(|_, (until, ..)| *until > now);
+    }
+
+    /// Each pin that is neither expired nor invalidated still gives its hit, and there is no other.
+    pub(crate) fn check_pins(&self) {
+        let (books, page) = (self.audit(), self.kv.layout().page.get() as usize);
+        let mut live = Vec::new();
+        for (&id, (until, request, stamps)) in &self.pins {
+            if self.stamps(request, self.origin(&request.namespace)).starts_with(stamps) {
+                assert_eq!(self.device.best_hit(&books, stamps, stamps.len() / page), stamps.len());
+                live.push((*until, id));
+            }
+        }
+        assert_eq!(self.kv.next_pin(), live.into_iter().min().map(|(until, id)| (id, until)));
+        for pool in PoolId::ALL {
+            assert!(self.kv.pinned()[pool] * 2 <= self.kv.pools().allocator(pool).total());
+        }
     }
 
     /// Returns the hit.
@@ -114,6 +230,7 @@ impl Engine {
         let mut sequence = self.kv.match_prefix(self.next_id, request.key(request.prompt));
         assert_eq!(sequence.committed(), count(best));
         sequence.set_priority(request.priority);
+        sequence.set_inserts(request.inserts);
         self.running.push(Running { request, sequence, origin });
         best
     }
@@ -185,6 +302,10 @@ impl Engine {
 
         if outcome.commit {
             let known = len + usize::from(outcome.knows_next);
+            let hit = sequence.view().shared.len();
+            if !self.committed.contains(request) {
+                self.committed.push(request.clone());
+            }
             let mut table: Vec<PageId> = sequence.view().pages().collect();
             for swap in self.kv.commit(sequence, request.key(known), count(len)).unwrap() {
                 assert_eq!(
@@ -195,7 +316,7 @@ impl Engine {
             assert!(sequence.view().pages().eq(table), "the swaps must explain the new row");
             let layout = self.kv.layout();
             let whole = len.min(known - usize::from(layout.bigram)) / layout.page.get() as usize;
-            let shared = if self.kv.cache().shares() { whole } else { 0 };
+            let shared = if self.kv.cache().shares() && request.inserts { whole } else { hit };
             assert_eq!(sequence.view().shared.len(), shared);
         } else {
             self.kv.advance(sequence, count(len)).unwrap();
@@ -249,6 +370,7 @@ impl Engine {
 
     pub(crate) fn invalidate(&mut self, namespace: Option<Namespace>) {
         self.kv.invalidate(namespace.as_ref());
+        let namespace = namespace.map(|it| Namespace { salt_from: TokenCount(0), ..it });
         *self.epochs.entry(namespace).or_default() += 1;
     }
 }

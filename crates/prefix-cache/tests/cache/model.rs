@@ -1,6 +1,6 @@
 //! Random calls on tiny pools of every layout, with an audit after each.
 
-use std::num::NonZeroU32;
+use std::{num::NonZeroU32, time::Duration};
 
 use batchloom_pool_alloc::{PoolId, TokenCount};
 use batchloom_prefix_cache::{
@@ -38,6 +38,8 @@ enum Op {
     RollBack(usize, usize),
     Release(usize),
     Invalidate(Option<Namespace>),
+    Pin(u64, Request, u64),
+    ExpirePins(u64),
 }
 
 fn setups() -> impl Strategy<Value = Setup> {
@@ -55,8 +57,14 @@ fn setups() -> impl Strategy<Value = Setup> {
 }
 
 fn namespaces() -> impl Strategy<Value = Namespace> {
-    let part = || option::weighted(0.15, Just(Box::from("x")));
-    (part(), part()).prop_map(|(salt, adapter)| Namespace { salt, adapter, weights: 0 })
+    let part = |chance| option::weighted(chance, select(&["x", "x", "y"][..]).prop_map(Box::from));
+    let salt_from = select(&[0, 0, 2, 4, 5][..]).prop_map(TokenCount);
+    (part(0.35), salt_from, part(0.1)).prop_map(|(salt, salt_from, adapter)| Namespace {
+        salt,
+        salt_from,
+        adapter,
+        weights: 0,
+    })
 }
 
 /// Mostly zeros, so that prompts share long prefixes and part anywhere.
@@ -68,15 +76,15 @@ fn requests() -> impl Strategy<Value = Request> {
         digest: [digest].into(),
     });
     let media = option::weighted(0.2, span).prop_map(Vec::from_iter);
-    (tokens, 0..MAX_TOKENS, namespaces(), media, option::of(-1..2)).prop_map(
-        |(tokens, prompt, namespace, media, priority)| Request {
+    (tokens, 0..MAX_TOKENS, namespaces(), media, option::of(-1..2), prop::bool::weighted(0.9))
+        .prop_map(|(tokens, prompt, namespace, media, priority, inserts)| Request {
             tokens,
             prompt,
             namespace,
             media,
             priority,
-        },
-    )
+            inserts,
+        })
 }
 
 fn ops() -> impl Strategy<Value = Vec<Op>> {
@@ -94,6 +102,8 @@ fn ops() -> impl Strategy<Value = Vec<Op>> {
         2 => (0..MAX_RUNNING, 1..9usize).prop_map(|(index, tokens)| Op::RollBack(index, tokens)),
         6 => (0..MAX_RUNNING).prop_map(Op::Release),
         1 => option::weighted(0.8, namespaces()).prop_map(Op::Invalidate),
+        3 => (0..3u64, requests(), 0..9u64).prop_map(|(id, key, until)| Op::Pin(id, key, until)),
+        1 => (0..9u64).prop_map(Op::ExpirePins),
     ];
     vec(op, 0..100)
 }
@@ -122,12 +132,14 @@ fn apply(engine: &mut Engine, depth: usize, op: Op) {
         Op::RollBack(index, tokens) if index < running => engine.roll_back(index, tokens),
         Op::Release(index) if running > 0 => engine.release(index % running),
         Op::Invalidate(namespace) => engine.invalidate(namespace),
+        Op::Pin(id, request, until) => engine.pin(id, &request, Duration::from_secs(until)),
+        Op::ExpirePins(now) => engine.expire_pins(Duration::from_secs(now)),
         _ => {}
     }
 }
 
-/// Returns the books after each call.
-fn run(setup: &Setup, ops: &[Op], collide: bool) -> Vec<Books> {
+/// Returns the books after each call. Events start, or start again, before the calls in `listen`.
+fn run(setup: &Setup, ops: &[Op], collide: bool, listen: &[usize]) -> Vec<Books> {
     let Setup { layout, eviction, sizes: [full, window, states, checkpoints, rows], depth } =
         *setup;
     let page = layout.page.get();
@@ -137,8 +149,13 @@ fn run(setup: &Setup, ops: &[Op], collide: bool) -> Vec<Books> {
         None => Box::new(ChunkCache::new(layout)),
     };
     let mut engine = Engine::new(KvManager::new(pools, cache));
-    let history = ops.iter().map(|op| {
+    let history = ops.iter().enumerate().map(|(index, op)| {
+        if listen.contains(&index) {
+            engine.start_events();
+        }
         apply(&mut engine, depth, op.clone());
+        engine.follow_events();
+        engine.check_pins();
         engine.audit()
     });
     let history = history.collect();
@@ -149,6 +166,7 @@ fn run(setup: &Setup, ops: &[Op], collide: bool) -> Vec<Books> {
     while engine.in_flight() > 0 {
         engine.complete(Outcome { commit: false, knows_next: false, rejected: 0 });
     }
+    engine.expire_pins(Duration::MAX);
     let idle = engine.audit();
     engine.invalidate(None);
     let flushed = engine.audit();
@@ -162,11 +180,16 @@ fn run(setup: &Setup, ops: &[Op], collide: bool) -> Vec<Books> {
 proptest! {
     #[test]
     fn every_call_keeps_the_books_and_every_hit_is_right(setup in setups(), ops in ops()) {
-        run(&setup, &ops, false);
+        run(&setup, &ops, false, &[]);
+    }
+
+    #[test]
+    fn events_alone_tell_what_is_cached(setup in setups(), ops in ops(), listen in [0..20usize, 0..200]) {
+        run(&setup, &ops, false, &listen);
     }
 
     #[test]
     fn f19_the_hasher_changes_no_id_and_no_victim(setup in setups(), ops in ops()) {
-        prop_assert_eq!(run(&setup, &ops, false), run(&setup, &ops, true));
+        prop_assert_eq!(run(&setup, &ops, false, &[]), run(&setup, &ops, true, &[]));
     }
 }
