@@ -6,6 +6,7 @@ mod serve;
 
 use std::{
     num::NonZero,
+    path::PathBuf,
     sync::{
         OnceLock,
         atomic::{AtomicUsize, Ordering},
@@ -23,6 +24,7 @@ use serde::Serialize;
 use self::prompts::Prompts;
 use crate::{
     Verdict,
+    html::{Axis, Marks, Page, Scale, Series},
     output::{self, Format, grouped},
     size,
     trace::TraceArgs,
@@ -33,7 +35,7 @@ const MAX_THREADS: usize = 8;
 
 #[derive(Debug, clap::Args)]
 #[command(
-    after_help = "Example:\n  batchloom cache trace.jsonl --capacity 1M,4M --eviction lru,optimal"
+    after_help = "Example:\n  batchloom cache trace.jsonl --capacity 1M,4M --eviction adaptive,optimal --html hits.html"
 )]
 pub(crate) struct Args {
     #[command(flatten)]
@@ -49,6 +51,9 @@ pub(crate) struct Args {
     #[arg(long, value_name = "X,Y,..", value_delimiter = ',', value_parser = Policy::parse)]
     #[arg(default_value = "lru,adaptive,optimal")]
     eviction: Vec<Policy>,
+    /// Also write a page that plots hit rate against capacity
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -112,6 +117,9 @@ pub(crate) fn run(args: Args, format: Format) -> Result<Verdict> {
     progress.finish_and_clear();
     let rows = rows.into_iter().collect::<Result<Vec<_>>>()?;
 
+    if let Some(path) = &args.html {
+        report_page(&trace.name, &args.eviction, &rows)?.write(path)?;
+    }
     match format {
         Format::Json => rows.iter().try_for_each(output::print_json)?,
         Format::Table => print_table(&trace.name, &rows)?,
@@ -176,6 +184,7 @@ fn summary(trace: &str, row: &Row) -> String {
     format!("{trace}: {requests} requests, {tokens} prompt tokens, pages of {}", row.page_size)
 }
 
+const TOO_LARGE: &str = "Prompts too large for the pool count as misses.";
 const HEADER: [&str; 6] =
     ["capacity", "eviction", "hit tokens", "hit rate", "too large", "µs a request"];
 
@@ -194,7 +203,25 @@ fn print_table(trace: &str, rows: &[Row]) -> Result<()> {
     output::print(summary(trace, &rows[0]))?;
     output::print_table(&HEADER, rows.iter().map(cells))?;
     if rows.iter().any(|row| row.too_large > 0) {
-        output::print("Prompts too large for the pool count as misses.")?;
+        output::print(TOO_LARGE)?;
     }
     Ok(())
+}
+
+fn report_page(trace: &str, policies: &[Policy], rows: &[Row]) -> Result<Page> {
+    let line = |policy: &Policy| {
+        let mut rows: Vec<_> = rows.iter().filter(|row| row.eviction == policy.name()).collect();
+        rows.sort_by_key(|row| row.capacity);
+        Series::new(policy.name(), rows.iter().map(|row| (row.capacity as f64, row.hit_rate)))
+    };
+    let capacity = Axis { label: "capacity in tokens", scale: Scale::Sizes };
+    let hit_rate = Axis { label: "prompt tokens hit", scale: Scale::Percent };
+    let mut page = Page::new("Prefix cache hits by capacity");
+    page.paragraph(&summary(trace, &rows[0]))
+        .chart(Marks::Lines, capacity, hit_rate, &Vec::from_iter(policies.iter().map(line)))?
+        .table(&HEADER, rows.iter().map(cells));
+    if rows.iter().any(|row| row.too_large > 0) {
+        page.paragraph(TOO_LARGE);
+    }
+    Ok(page)
 }

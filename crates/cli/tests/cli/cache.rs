@@ -105,6 +105,29 @@ fn a_prompt_larger_than_the_pool_is_a_miss_that_evicts_nothing() {
 }
 
 #[test]
+fn the_page_has_a_line_for_each_policy_and_every_figure() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("hits.html");
+    let trace = [prompt(0..9), prompt(10..19), prompt(20..29), prompt(0..9)];
+    let args = format!("--page-size 4 --capacity 1K,20 --html {}", path.display());
+    assert!(run(&trace, &args).status.success());
+    let page = std::fs::read_to_string(path).unwrap();
+    for policy in ["lru", "adaptive", "optimal"] {
+        assert!(page.contains(&format!("</i>{policy}")), "{page}");
+    }
+    assert_eq!((page.matches("<circle").count(), page.matches("22.22%").count()), (6, 4));
+}
+
+#[test]
+fn the_default_policy_beats_lru_on_the_built_in_workload() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_batchloom"));
+    command.args("cache --json --capacity 64K --eviction lru,adaptive,optimal".split(' '));
+    let rows = rows(command.output().unwrap());
+    let hits: Vec<_> = rows.iter().map(|row| row["hit_tokens"].as_u64().unwrap()).collect();
+    assert!(hits.is_sorted_by(|a, b| a < b), "{hits:?}");
+}
+
+#[test]
 fn bad_input_is_named_and_gives_no_partial_report() {
     let good = [prompt(0..5)];
     let bad = [prompt(0..5), with(prompt(0..5), "priority", "high")];
@@ -114,6 +137,7 @@ fn bad_input_is_named_and_gives_no_partial_report() {
         (&good, "--capacity 99999999999999M", "overflows"),
         (&good, "--page-size 0", "--page-size"),
         (&good, "--eviction lru,mru", "optimal"),
+        (&good, "--html no/such/folder/hits.html", "cannot write no/such/folder/hits.html"),
         (&bad, "", "-trace.jsonl, line 2: field `priority`"),
         (&[], "", "no requests"),
     ] {
