@@ -116,6 +116,16 @@ fn blind_spot_10_the_cache_judges_its_own_tree() {
 }
 
 #[test]
+fn a_pin_accounts_for_a_lock_and_is_named_when_it_has_none() {
+    let with_pin = |locks| {
+        let node = (Role::Cached { node: 1, locks }, vec![1]);
+        Engine::new(Full, 1, vec![node, (Role::Borrowed(Owner::Pin(4)), vec![1])])
+    };
+    assert_eq!(with_pin(1).findings(), []);
+    with_pin(0).reports(MissingLock, &[1], &[CacheNode(1), Owner::Pin(4)]);
+}
+
+#[test]
 fn blind_spot_11_a_leaked_lock_is_found_although_it_balances() {
     let engine = planted(Full, |engine| engine.ids(Role::Borrowed(TWO)).clear());
     assert!(engine.figures.balanced());
