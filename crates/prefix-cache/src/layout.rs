@@ -50,6 +50,12 @@ impl Layout {
         TokenCount(self.page.tokens_in(pages).0.saturating_add(self.bigram.into()))
     }
 
+    /// Whether there are windows or states.
+    #[inline]
+    pub(crate) fn is_hybrid(&self) -> bool {
+        self.window.is_some() || self.states.is_some()
+    }
+
     /// The pool that saved states live in.
     pub(crate) fn saved_pool(&self) -> PoolId {
         match self.states {

@@ -54,7 +54,7 @@ impl KvManager {
         len: TokenCount,
     ) -> Result<(), SequenceError> {
         self.mark_computed(sequence, len)?;
-        if self.layout.window.is_some() || self.layout.states.is_some() {
+        if self.layout.is_hybrid() {
             self.let_go(sequence);
         }
         Ok(())

@@ -19,10 +19,11 @@ impl<S: BuildHasher> RadixCache<S> {
         if let Some(learner) = self.policy.learner() {
             learner.note_pressure(PageCount(held), self.layout.page);
         }
-        while let Some(id) = self.victim(part) {
-            let short = PageCount(self.totals.evictable[pool].saturating_sub(target));
+        while let short @ PageCount(1..) =
+            PageCount(self.totals.evictable[pool].saturating_sub(target))
+            && let Some(id) = self.victim(part)
+        {
             let next = match part {
-                _ if short.0 == 0 => return,
                 Part::Pages if short >= self.nodes[id].pages.len() => self.remove(id, pools),
                 Part::Pages => Some(self.trim(id, short, pools)),
                 // From the front: the last pages of a node are the ones that let a match end there.
@@ -127,7 +128,7 @@ mod tests {
     /// Heap entries moved to evict one page from `leaves` leaves.
     fn work_to_evict_one(leaves: u32) -> usize {
         let layout = Layout::new(PageSize::new(1).unwrap());
-        let mut cache = RadixCache::new(layout, Eviction::Lru.policy());
+        let mut cache = RadixCache::new(layout, Eviction::Priority.policy());
         let mut pools = Pools::new(PageCount(leaves));
         for token in 0..leaves {
             let key = Key::new(std::slice::from_ref(&token));
@@ -136,6 +137,8 @@ mod tests {
             let (window, states) = (&mut Held::new(), &mut Vec::new());
             let offer = Offer { end: PageCount(1), pages, window, states };
             assert!(cache.insert(&mut prefix, key, offer).counts().is_zero());
+            // Falling ranks, so that the queue cannot take them.
+            cache.record_use(&prefix.path, Some(-token.cast_signed()));
             cache.unlock(prefix.path, &mut pools);
         }
         let before = cache.candidates[Part::Pages].moves;

@@ -1,7 +1,7 @@
 //! Takes and returns locks. A path lock covers every node up to the root, a window lock exactly the
 //! window, and a state lock one node.
 
-use std::{hash::BuildHasher, mem};
+use std::hash::BuildHasher;
 
 use batchloom_pool_alloc::{PageCount, PoolId};
 
@@ -21,21 +21,25 @@ impl<S: BuildHasher> RadixCache<S> {
         let window = self.lock_window(end);
 
         self.trail.extend(self.nodes.upwards(end).map(|(id, _)| id));
-        let path = self.lock_trail(Part::Pages, PoolId::Full, end);
+        // The path will grow to the whole key.
+        let room = key.tokens.len() / self.offset(1);
+        let path = self.lock_trail(Part::Pages, PoolId::Full, end, room);
         let state = self.nodes[end].state.as_ref().map(|saved| saved.pool()).map(|pool| {
             self.trail.push(end);
-            self.lock_trail(Part::State, pool, end)
+            self.lock_trail(Part::State, pool, end, 1)
         });
         let salt = salt.map(|root| {
             self.trail.push(root);
-            self.lock_trail(Part::Pages, PoolId::Full, root)
+            self.lock_trail(Part::Pages, PoolId::Full, root, 0)
         });
         Prefix { path, window, state, salt, branch: PageCount(found.matched) }
     }
 
     /// Locks the window pages that lead up to the end of `end`, at most one window of them.
+    #[inline]
     pub(super) fn lock_window(&mut self, end: NodeId) -> Option<Lock> {
-        let from = self.nodes[end].end.saturating_sub(self.layout.window_pages()?.0);
+        let depth = self.nodes[end].end;
+        let from = depth.saturating_sub(self.layout.window_pages()?.0);
         let mut id = end;
         loop {
             let node = &self.nodes[id];
@@ -48,18 +52,15 @@ impl<S: BuildHasher> RadixCache<S> {
             }
             id = parent;
         }
-        Some(self.lock_trail(Part::Window, PoolId::Window, end))
+        Some(self.lock_trail(Part::Window, PoolId::Window, end, (depth - from) as usize))
     }
 
     /// Locks one component of the nodes in `trail`, which lists them from the bottom up.
-    fn lock_trail(&mut self, part: Part, pool: PoolId, end: NodeId) -> Lock {
-        let mut trail = mem::take(&mut self.trail);
-        let len = trail.iter().map(|&id| self.nodes[id].ids(part).1.len()).sum();
-        let mut lock = Lock { pool, node: end.0, ids: Vec::with_capacity(len) };
-        for id in trail.drain(..).rev() {
+    fn lock_trail(&mut self, part: Part, pool: PoolId, end: NodeId, room: usize) -> Lock {
+        let mut lock = Lock { pool, node: end.0, ids: Vec::with_capacity(room) };
+        while let Some(id) = self.trail.pop() {
             self.extend_lock(&mut lock, part, id);
         }
-        self.trail = trail;
         lock
     }
 

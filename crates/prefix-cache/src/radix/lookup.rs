@@ -105,6 +105,7 @@ impl<S: BuildHasher> RadixCache<S> {
     }
 
     /// The child of `parent` that `route` enters before `limit`, and how many of its pages agree.
+    #[inline]
     pub(super) fn descend(
         &self,
         parent: NodeId,
@@ -161,8 +162,9 @@ impl<S: BuildHasher> RadixCache<S> {
 /// The length of the common prefix.
 fn common_len(a: &[Token], b: &[Token]) -> usize {
     // Whole blocks compare as `memcmp`, which is vectorised for this processor.
-    const BLOCK: usize = 256;
-    let blocks = a.chunks(BLOCK).zip(b.chunks(BLOCK));
-    let equal: usize = blocks.take_while(|(a, b)| a == b).map(|(a, _)| a.len()).sum();
-    equal + a[equal..].iter().zip(&b[equal..]).take_while(|(a, b)| a == b).count()
+    let len = a.len().min(b.len());
+    [512, 16, 1].into_iter().fold(0, |equal, block| {
+        let blocks = a[equal..len].chunks(block).zip(b[equal..len].chunks(block));
+        equal + blocks.take_while(|(a, b)| a == b).map(|(a, _)| a.len()).sum::<usize>()
+    })
 }

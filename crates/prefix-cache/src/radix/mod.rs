@@ -1,8 +1,8 @@
 //! The radix tree. Each submodule adds one operation to [`RadixCache`].
 
+mod candidates;
 mod events;
 mod evict;
-mod heap;
 mod insert;
 mod lock;
 mod lookup;
@@ -17,7 +17,7 @@ use batchloom_pool_alloc::{PageCount, PoolId};
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 
 use self::{
-    heap::Candidates,
+    candidates::Candidates,
     node::{Arena, NodeId, Part, PerPart},
 };
 use crate::{
@@ -43,6 +43,8 @@ pub struct RadixCache<S = DefaultHashBuilder> {
     events: Option<Vec<Event>>,
     /// Scratch, for visiting a path from the top.
     trail: Vec<NodeId>,
+    /// Scratch: the class and tail that the policy gave each node of `trail`.
+    verdicts: Vec<(u8, Option<(usize, u8)>)>,
 }
 
 impl RadixCache {
@@ -66,6 +68,7 @@ impl<S: BuildHasher> RadixCache<S> {
             clock: 0,
             events: None,
             trail: Vec::new(),
+            verdicts: Vec::new(),
         }
     }
 }

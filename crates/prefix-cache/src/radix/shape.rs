@@ -8,17 +8,14 @@ use super::{
     RadixCache,
     node::{Node, NodeId, Part},
 };
-use crate::{Bundle, Namespace, Pools, Rank, Totals, hash::stable_hash};
+use crate::{Namespace, Pools, Rank, Token, Totals, hash::stable_hash, pools::sure};
 
-/// Calls `apply` with each counter that `node` is part of, and the size of its share.
+/// The counter that a component of `node` is part of, and the size of its share.
 #[inline]
-fn shares(totals: &mut Totals, node: &Node, apply: impl Fn(&mut u32, u32)) {
-    for part in Part::ALL {
-        let (pool, ids) = node.ids(part);
-        let locked = node.locks[part] > 0;
-        let counters = if locked { &mut totals.protected } else { &mut totals.evictable };
-        apply(&mut counters[pool], ids.len() as u32);
-    }
+fn share<'t>(totals: &'t mut Totals, node: &Node, part: Part) -> (&'t mut u32, u32) {
+    let (pool, ids) = node.ids(part);
+    let counters = if node.locks[part] > 0 { &mut totals.protected } else { &mut totals.evictable };
+    (&mut counters[pool], ids.len() as u32)
 }
 
 impl<S: BuildHasher> RadixCache<S> {
@@ -30,25 +27,48 @@ impl<S: BuildHasher> RadixCache<S> {
     /// Every change to a node's ids, locks or children goes through here.
     #[inline]
     pub(super) fn edit<T>(&mut self, id: NodeId, change: impl FnOnce(&mut Node) -> T) -> T {
-        let node = &mut self.nodes[id];
-        shares(&mut self.totals, node, |total, share| *total -= share);
-        let result = change(node);
+        self.for_parts(|cache, part| cache.discount(id, part));
+        let result = change(&mut self.nodes[id]);
         self.register(id);
         result
     }
 
-    fn register(&mut self, id: NodeId) {
-        let node = &self.nodes[id];
-        shares(&mut self.totals, node, |total, share| *total += share);
-        for part in Part::ALL {
-            // Among equally old windows and states, the shallowest saves the least work.
-            let rank = node.is_candidate(part).then(|| match part {
-                Part::Pages => self.policy.rank(&node.usage),
-                Part::Window => Rank(node.window_used, node.end.into()),
-                Part::State => Rank(node.state_used, node.end.into()),
-            });
-            self.candidates[part].set(id, rank.map(|rank| (node.usage.class, rank)));
+    /// Visits the components that the layout can have. Most models have only pages, and that call
+    /// is kept apart so that it compiles to a few instructions.
+    #[inline(always)]
+    fn for_parts(&mut self, visit: impl Fn(&mut Self, Part)) {
+        visit(self, Part::Pages);
+        if self.layout.is_hybrid() {
+            [Part::Window, Part::State].into_iter().for_each(|part| visit(self, part));
         }
+    }
+
+    #[inline(always)]
+    fn discount(&mut self, id: NodeId, part: Part) {
+        let (total, share) = share(&mut self.totals, &self.nodes[id], part);
+        *total -= share;
+    }
+
+    #[inline]
+    fn register(&mut self, id: NodeId) {
+        self.for_parts(
+            #[inline(always)]
+            |cache, part| cache.register_part(id, part),
+        );
+    }
+
+    #[inline(always)]
+    fn register_part(&mut self, id: NodeId, part: Part) {
+        let node = &self.nodes[id];
+        let (total, share) = share(&mut self.totals, node, part);
+        *total += share;
+        // Among equally old windows and states, the shallowest saves the least work.
+        let rank = node.is_candidate(part).then(|| match part {
+            Part::Pages => self.policy.rank(&node.usage),
+            Part::Window => Rank(node.window_used, node.end.into()),
+            Part::State => Rank(node.state_used, node.end.into()),
+        });
+        self.candidates[part].set(id, rank.map(|rank| (node.usage.class, rank)));
     }
 
     pub(super) fn root(&mut self, namespace: &Namespace) -> NodeId {
@@ -133,17 +153,18 @@ impl<S: BuildHasher> RadixCache<S> {
 
     /// Frees a leaf or an empty root, and returns its parent.
     pub(super) fn remove(&mut self, id: NodeId, pools: &mut Pools) -> Option<NodeId> {
-        shares(&mut self.totals, &self.nodes[id], |total, share| *total -= share);
-        for part in Part::ALL {
-            self.candidates[part].set(id, None);
-        }
+        self.for_parts(|cache, part| {
+            cache.discount(id, part);
+            cache.candidates[part].set(id, None);
+        });
         self.unlink(id);
         self.report_removed(id, 0);
         let node = self.nodes.remove(id)?;
         if let Some(namespace) = node.namespace {
             self.roots.remove(&*namespace);
         }
-        pools.free(Bundle { full: node.pages, window: node.window, ..Bundle::default() });
+        sure(pools.full.free(node.pages));
+        sure(pools.window.free(node.window));
         if let Some(saved) = node.state {
             pools.free_saved(saved);
         }
@@ -155,8 +176,12 @@ impl<S: BuildHasher> RadixCache<S> {
     }
 }
 
-/// Keeps a shrunken node's heap memory within twice what it uses.
+/// Keeps a shrunken node's heap memory within twice what it uses, unless it is about as small as the
+/// node itself.
 pub(super) fn compact(node: &mut Node) {
+    if node.tokens.capacity() * size_of::<Token>() <= 2 * size_of::<Node>() {
+        return;
+    }
     if node.tokens.len() < node.tokens.capacity() / 2 {
         node.tokens.shrink_to_fit();
     }

@@ -36,15 +36,14 @@ impl<S: BuildHasher> RadixCache<S> {
             learner.classify(self.clock, &mut path);
         }
 
-        let verdicts: Vec<_> = path.into_iter().map(|visit| (visit.class, visit.tail)).collect();
-        for (class, tail) in verdicts {
-            let Some(mut id) = self.trail.pop() else { break };
+        self.verdicts.extend(path.into_iter().rev().map(|visit| (visit.class, visit.tail)));
+        while let Some((mut id, (class, tail))) = self.trail.pop().zip(self.verdicts.pop()) {
             let node = &self.nodes[id];
             // Half of a node has no state or window of its own, so it could not outlive the other.
-            let can_split = self.layout.states.is_none() && self.layout.window.is_none();
+            let can_split = !self.layout.is_hybrid();
             if let Some((offset, tail_class)) = tail
-                && let keep = offset.div_ceil(page)
                 && can_split
+                && let keep = offset.div_ceil(page)
                 && (1..node.len() as usize).contains(&keep)
             {
                 let upper = self.cut_at(id, node.start() + keep as u32);

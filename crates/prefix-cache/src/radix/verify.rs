@@ -31,9 +31,9 @@ impl<S: BuildHasher> RadixCache<S> {
             require(id, covered, "it has fewer locks than its children")?;
         }
         for part in Part::ALL {
-            let (heap, first) = (&self.candidates[part], self.candidates[part].first(&[]));
+            let first = self.candidates[part].first(&[]);
             let eligible = self.nodes.iter().filter(|(_, node)| node.is_candidate(part)).count();
-            let sound = heap.len() == eligible && heap.is_ordered();
+            let sound = self.candidates[part].count() == Some(eligible);
             require(first.unwrap_or(NodeId(0)), sound, "the eviction order is corrupt")?;
         }
         Ok(())
@@ -41,7 +41,8 @@ impl<S: BuildHasher> RadixCache<S> {
 
     fn fault_in(&self, id: NodeId, node: &Node) -> Option<&'static str> {
         if Part::ALL.iter().any(|&part| {
-            node.is_candidate(part) != self.candidates[part].contains(id, node.usage.class)
+            node.is_candidate(part).then_some(node.usage.class)
+                != self.candidates[part].class_of(id)
         }) {
             return Some("its place among the eviction candidates is wrong");
         }

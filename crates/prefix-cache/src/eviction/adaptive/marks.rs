@@ -4,7 +4,7 @@ use batchloom_pool_alloc::PageSize;
 
 use crate::{Token, Visit, hash::mix};
 
-const MIN_STRIDE: usize = 32;
+const MIN_STRIDE: usize = 64;
 /// Marks between a position and its double.
 const MARKS_PER_DOUBLING: usize = 8;
 /// The most tokens that are summed before the sum joins the chain.
@@ -34,9 +34,16 @@ pub(super) struct Mark {
 /// A weighted sum does not depend on where nodes divide the tokens, and compiles to one vector
 /// multiply-add for several of them.
 fn weigh(tokens: &[Token], position: usize) -> i32 {
+    let dot = |sum: i32, halves: &[i16], weights: &[i16]| {
+        let terms = halves.iter().zip(weights).map(|(&a, &b)| i32::from(a) * i32::from(b));
+        terms.fold(sum, i32::wrapping_add)
+    };
     let halves: &[i16] = bytemuck::cast_slice(tokens);
-    let pairs = halves.iter().zip(&WEIGHTS[2 * (position % BLOCK)..]);
-    pairs.fold(0, |sum, (&half, &weight)| sum.wrapping_add(i32::from(half) * i32::from(weight)))
+    let weights = &WEIGHTS[2 * (position % BLOCK)..][..halves.len()];
+    // The compiler uses the full width of a vector only for a fixed length.
+    let (halves, weights) = (halves.as_chunks::<32>(), weights.as_chunks::<32>());
+    let chunks = halves.0.iter().zip(weights.0);
+    chunks.fold(dot(0, halves.1, weights.1), |sum, (halves, weights)| dot(sum, halves, weights))
 }
 
 /// The least distance between marks, in tokens. Marks lie on page boundaries, as hits do.
