@@ -8,12 +8,14 @@ mod html;
 mod input;
 mod output;
 mod policy;
+mod replay;
 mod size;
 mod topk;
 mod trace;
 
 use std::{io, process::ExitCode};
 
+use anyhow::Context;
 use clap::{Parser, Subcommand};
 
 use crate::output::Format;
@@ -34,6 +36,8 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Serve a trace with a simulated model (the default command)
+    Replay(Box<replay::Args>),
     /// Check who holds each page in a snapshot
     Audit(audit::Args),
     /// Plan and score placements of MoE experts
@@ -56,13 +60,14 @@ enum Verdict {
 
 fn run(cli: Cli) -> anyhow::Result<Verdict> {
     let format = if cli.json { Format::Json } else { Format::Table };
-    match cli.command {
-        Some(Command::Audit(args)) => audit::run(args, format),
-        Some(Command::Eplb(command)) => eplb::run(command, format),
-        Some(Command::Cache(args)) => cache::run(args, format),
-        Some(Command::Policy(args)) => policy::run(args, format),
-        Some(Command::Topk(args)) => topk::run(args, format),
-        None => Ok(Verdict::Clean),
+    let command = cli.command.or_else(|| Cli::parse_from(["batchloom", "replay"]).command);
+    match command.context("no command was given")? {
+        Command::Replay(args) => replay::run(*args, format),
+        Command::Audit(args) => audit::run(args, format),
+        Command::Eplb(command) => eplb::run(command, format),
+        Command::Cache(args) => cache::run(args, format),
+        Command::Policy(args) => policy::run(args, format),
+        Command::Topk(args) => topk::run(args, format),
     }
 }
 

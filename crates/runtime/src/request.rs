@@ -176,6 +176,19 @@ impl Finish {
     }
 }
 
+impl fmt::Display for Finish {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Length => "length",
+            Self::Stop => "stop token",
+            Self::Aborted => "aborted",
+            Self::Displaced => "displaced from a full queue",
+            Self::TransferFailed => "transfer failed",
+            Self::OutOfMemory => "out of memory",
+        })
+    }
+}
+
 /// A request's hidden states, as `[positions, hidden size]` at each tap.
 pub type HiddenStates = States<f32>;
 

@@ -253,6 +253,8 @@ impl Runtime {
             self.stats.prompt_tokens += u64::from(job.prompt.0);
             self.stats.hit_tokens += u64::from(hit.0);
         }
+        self.stats.states_restored +=
+            u64::from(!resumed && hit.0 > 0 && seat.sequence.state().is_some());
         self.stats.sessions_resumed += u64::from(resumed);
         if job.details.inserts && self.memory.kv.cache().shares() {
             self.sharing.push(id);

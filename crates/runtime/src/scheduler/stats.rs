@@ -33,6 +33,8 @@ pub struct Stats {
     pub sessions_resumed: u64,
     /// Times that an idle session lost its KV because memory was short.
     pub sessions_released: u64,
+    /// Admissions that went on from a cached recurrent state.
+    pub states_restored: u64,
     /// Draft tokens verified.
     pub drafts: u64,
     /// Draft tokens accepted.
