@@ -2,7 +2,7 @@
 
 mod adaptive;
 
-use std::{fmt, str::FromStr};
+use std::{fmt, ops::Range, str::FromStr};
 
 use batchloom_pool_alloc::{PageCount, PageSize};
 
@@ -50,6 +50,12 @@ pub trait Learner {
 
     /// Sees the nodes that served a request, from the root down, and sets their classes.
     fn classify(&mut self, now: u64, path: &mut [Visit<'_>]);
+
+    /// A match has ended inside a node, at token `rest.start` of its path, and left `rest` behind.
+    /// Returns a class for that part, if it should not keep the node's.
+    fn reclassify(&self, _rest: Range<usize>) -> Option<u8> {
+        None
+    }
 
     /// For each class, what is added to the first part of its nodes' ranks. The order of pages,
     /// windows and states follows a change at once. Classes past the end get nothing.

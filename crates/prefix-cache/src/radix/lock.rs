@@ -17,6 +17,9 @@ impl<S: BuildHasher> RadixCache<S> {
         let (root, salt) = (self.root(&first), later.map(|later| self.root(&later)));
         let found = self.longest_match(root, self.route(key, salt), limit);
         let end = self.cut_at(found.node, found.usable);
+        if end != found.node {
+            self.note_left_behind(found.node);
+        }
         // The window first: it may split a node, which is simpler before the path is listed.
         let window = self.lock_window(end);
 

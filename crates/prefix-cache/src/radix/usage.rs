@@ -20,6 +20,14 @@ impl<S: BuildHasher> RadixCache<S> {
         self.trail.clear();
     }
 
+    /// A match has split `id` off, and ended above it.
+    pub(super) fn note_left_behind(&mut self, id: NodeId) {
+        let rest = self.offset(self.nodes[id].start())..self.offset(self.nodes[id].end);
+        if let Some(class) = self.policy.learner().and_then(|learner| learner.reclassify(rest)) {
+            self.set_class(id, class);
+        }
+    }
+
     fn classify_trail(&mut self) {
         if !self.policy.learner().is_some_and(|learner| learner.is_active()) {
             return;

@@ -8,7 +8,7 @@ use batchloom_prefix_cache::Token;
 pub(crate) type Prompt = Vec<(u32, u32)>;
 pub(crate) type Workload = fn(&mut Author, usize) -> Vec<Prompt>;
 
-pub(crate) const ALL: [(&str, Workload); 14] = [
+pub(crate) const ALL: [(&str, Workload); 18] = [
     ("chats", chats),
     ("agent loops", agent_loops),
     ("shared documents", shared_documents),
@@ -21,6 +21,10 @@ pub(crate) const ALL: [(&str, Workload); 14] = [
     ("twice, then never", twice_then_never),
     ("short prompts", short_prompts),
     ("timestamped", timestamped),
+    ("branching search", branching_search),
+    ("retrieval", retrieval),
+    ("edited files", edited_files),
+    ("evaluation runs", evaluation_runs),
     ("phases", phases),
     ("mixture", mixture),
 ];
@@ -201,6 +205,58 @@ fn short_prompts(author: &mut Author, count: usize) -> Vec<Prompt> {
 fn timestamped(author: &mut Author, count: usize) -> Vec<Prompt> {
     let (template, mut prompts) = (author.text(8000, 8001), chats(author, count));
     prompts.iter_mut().step_by(2).for_each(|prompt| *prompt = vec![author.text(1, 2), template]);
+    prompts
+}
+
+/// Each step goes on from any earlier one, so dead branches hang off live ones.
+fn branching_search(author: &mut Author, count: usize) -> Vec<Prompt> {
+    groups(count, || {
+        let mut steps = vec![(0, vec![author.text(1000, 20_000)])];
+        for _ in 0..author.spread(1, 30) {
+            let mut prompt = steps[author.below(steps.len())].1.clone();
+            prompt.push(author.text(300, 8000));
+            steps.push((author.spread(3, 600), prompt));
+        }
+        steps
+    })
+}
+
+/// Passages in any order, of which only the first few can be hit.
+fn retrieval(author: &mut Author, count: usize) -> Vec<Prompt> {
+    let (instructions, passages) = (author.texts(3, 100, 600), author.texts(20_000, 300, 3000));
+    let ask = |_| {
+        let mut prompt = vec![author.popular(&instructions)];
+        prompt.extend((0..2 + author.below(8)).map(|_| author.popular(&passages)));
+        prompt
+    };
+    (0..count).map(ask).collect()
+}
+
+/// Code completion: each edit strands all that came after it.
+fn edited_files(author: &mut Author, count: usize) -> Vec<Prompt> {
+    groups(count, || {
+        let blocks = author.spread(4, 60) as usize;
+        let mut file = author.texts(blocks, 100, 1000);
+        let edits = (0..author.spread(1, 40)).map(|_| {
+            let at = blocks - author.spread(1, blocks as u32) as usize;
+            file[at] = author.text(100, 1000);
+            (author.spread(2, 1000), file.clone())
+        });
+        edits.collect()
+    })
+}
+
+/// A set of prompts of any size is run through a few times, and then replaced.
+fn evaluation_runs(author: &mut Author, count: usize) -> Vec<Prompt> {
+    let mut prompts = Vec::new();
+    while prompts.len() < count {
+        let size = author.spread(10, 600) as usize;
+        let (examples, problems) = (author.text(200, 4000), author.texts(size, 1000, 16_000));
+        for _ in 0..author.spread(1, 8) {
+            prompts.extend(problems.iter().map(|&problem| vec![examples, problem]));
+        }
+    }
+    prompts.truncate(count);
     prompts
 }
 

@@ -51,6 +51,11 @@ pub(super) fn unit(page: PageSize) -> usize {
     MIN_STRIDE.next_multiple_of(page.get() as usize)
 }
 
+/// No two marks around `position` are further apart, unless they are one [`unit`] apart.
+pub(super) fn widest_gap(position: usize) -> usize {
+    position / MARKS_PER_DOUBLING
+}
+
 pub(super) fn sample(path: &[Visit<'_>], unit: usize, marks: &mut Vec<Mark>) {
     marks.clear();
     let (mut chain, mut sum, mut position) = (0, 0i32, 0);

@@ -14,7 +14,7 @@ mod marks;
 mod reuse;
 mod trial;
 
-use std::fmt;
+use std::{fmt, ops::Range};
 
 use batchloom_pool_alloc::{PageCount, PageSize};
 
@@ -32,6 +32,7 @@ const COUNTS: usize = 6;
 /// The request brought far fewer, fewer or more new tokens than is usual.
 const NOVELTIES: usize = 3;
 const CLASSES: usize = COUNTS * NOVELTIES;
+const NO_GRACE: u8 = CLASSES as u8;
 type PerClass = [f32; CLASSES];
 
 /// Epochs in a turnover: the time in which as many tokens are inserted as the cache holds.
@@ -110,6 +111,12 @@ impl Learner for Adaptive {
             self.graces = study.lifetimes.map(|epochs| (epochs * tokens) as u64);
         }
         study.observe(path);
+    }
+
+    /// A remnant too short to have marks of its own owes its class to the tokens before it, and
+    /// would keep them cached whatever became of theirs.
+    fn reclassify(&self, rest: Range<usize>) -> Option<u8> {
+        (rest.len() <= marks::widest_gap(rest.start)).then_some(NO_GRACE)
     }
 
     fn graces(&self) -> &[u64] {

@@ -8,7 +8,11 @@ const MEMORY: f32 = (8 * TURNOVER) as f32;
 /// To be followed, the lifetimes must lead by this share of LRU's hits, and by this many standard
 /// deviations on top. They are dropped as soon as they trail.
 const MARGIN: f32 = 0.02;
-const DEVIATIONS: f32 = 2.0;
+const DEVIATIONS: f32 = 1.5;
+/// A test that is repeated for long enough passes by chance. So up to this many more deviations are
+/// asked of lifetimes that have lacked the margin for much of the last `PATIENCE` epochs.
+const MORE_DEVIATIONS: f32 = 3.0;
+const PATIENCE: f32 = 4.0 * MEMORY;
 
 #[derive(Debug, Default)]
 pub(super) struct Trial {
@@ -19,6 +23,8 @@ pub(super) struct Trial {
     lead: f32,
     lead_squared: f32,
     request_lead: f32,
+    /// The share of recent epochs in which the lead was within the margin. It starts at zero.
+    failing: f32,
     won: bool,
 }
 
@@ -49,8 +55,11 @@ impl Trial {
     ) {
         self.learned.evict(cohorts, epochs, lifetimes, room);
         self.lru.evict(cohorts, epochs, &[0.0; CLASSES], room);
-        let doubt = MARGIN * self.lru_hits + DEVIATIONS * self.lead_squared.sqrt();
-        self.won = self.lead > if self.won { 0.0 } else { doubt };
+        let margin = MARGIN * self.lru_hits;
+        let doubt = (DEVIATIONS + MORE_DEVIATIONS * self.failing) * self.lead_squared.sqrt();
+        self.won = self.lead > if self.won { 0.0 } else { margin + doubt };
+        self.failing +=
+            (f32::from(self.lead <= margin) - self.failing) * epochs / (PATIENCE + epochs);
 
         let kept = MEMORY / (MEMORY + epochs);
         self.lru_hits *= kept;
