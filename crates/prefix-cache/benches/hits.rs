@@ -4,6 +4,7 @@
 #[expect(dead_code, reason = "shared with the tests")]
 mod rig;
 #[path = "../tests/cache/workloads.rs"]
+#[expect(dead_code, reason = "shared with the tests")]
 mod workloads;
 
 use batchloom_prefix_cache::{Eviction, Key, KvManager};

@@ -9,12 +9,11 @@ impl<S: BuildHasher> RadixCache<S> {
     /// Turns events on, or starts them afresh.
     pub(super) fn report_all(&mut self) {
         self.events = Some(vec![Event::Cleared]);
-        // For each node, the root whose namespace it is in.
-        let mut roots = vec![NodeId(0); self.nodes.bound()];
-        for id in self.nodes.by_depth() {
-            let node = &self.nodes[id];
-            let root = node.salt.or(node.parent.map(|parent| roots[parent.index()])).unwrap_or(id);
-            roots[id.index()] = root;
+        // Each node waits with the root whose namespace it is in.
+        let mut waiting = Vec::from_iter(self.live_roots().into_iter().map(|root| (root, root)));
+        while let Some((id, root)) = waiting.pop() {
+            let root = self.nodes[id].salt.unwrap_or(root);
+            waiting.extend(self.families.children(id).map(|child| (child, root)));
             if let Some(namespace) = self.nodes[root].namespace.clone().filter(|_| root != id) {
                 self.report_stored(id, *namespace);
             }

@@ -1,6 +1,6 @@
 //! Gives memory back: on demand, when it can no longer be hit, and on invalidation.
 
-use std::hash::BuildHasher;
+use std::{hash::BuildHasher, mem};
 
 use batchloom_pool_alloc::{PageCount, PoolId};
 
@@ -90,24 +90,23 @@ impl<S: BuildHasher> RadixCache<S> {
     }
 
     pub(super) fn make_stale(&mut self, namespace: Option<&Namespace>, pools: &mut Pools) {
-        let roots: Vec<_> = match namespace {
-            Some(namespace) => self.roots.remove(&*namespace.salted()).into_iter().collect(),
-            None => self.roots.drain().map(|(_, root)| root).collect(),
+        let mut order = match namespace {
+            Some(namespace) => Vec::from_iter(self.roots.get(&*namespace.salted()).copied()),
+            None => self.live_roots(),
         };
         let reported = self.events.as_ref().map_or(0, Vec::len);
-        for &root in &roots {
-            let root = &mut self.nodes[root];
-            (root.stale, root.namespace) = (true, None);
-        }
-        // Nodes do not list their children. In order of depth, each learns from its parent.
-        let order = if roots.is_empty() { Vec::new() } else { self.nodes.by_depth() };
-        for &id in &order {
-            if let Some(parent) = self.nodes[id].parent {
-                self.nodes[id].stale = self.inherits_staleness(parent, &self.nodes[id]);
+        let mut next = 0;
+        while let Some(&id) = order.get(next) {
+            next += 1;
+            if let Some(namespace) = self.nodes[id].namespace.take() {
+                self.roots.remove(&*namespace);
+                self.nodes[id].stale = true;
             }
+            let below = self.families.children(id).chain(self.salted.children(id));
+            order.extend(below.filter(|&child| !mem::replace(&mut self.nodes[child].stale, true)));
         }
         for &id in order.iter().rev() {
-            if self.nodes.get(id).is_some_and(|node| node.stale) {
+            if self.nodes.get(id).is_some() {
                 self.report_removed(id, 0);
                 self.prune(id, pools);
             }

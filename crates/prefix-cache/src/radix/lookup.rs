@@ -7,7 +7,10 @@ use std::{
 
 use batchloom_pool_alloc::{PageCount, TokenCount};
 
-use super::{RadixCache, node::NodeId};
+use super::{
+    RadixCache,
+    node::{Edge, NodeId},
+};
 use crate::{Key, MediaSpan, Namespace, Token};
 
 /// The result of a lookup. Depths are in pages from the root.
@@ -101,7 +104,7 @@ impl<S: BuildHasher> RadixCache<S> {
         hasher.write(bytemuck::cast_slice(&tokens[..self.key_len(1)]));
         media.for_each(|span| span.hash(&mut hasher));
         salt.into_iter().for_each(|root| hasher.write_u32(root.0));
-        hasher.finish()
+        Edge::widen(hasher.finish() as u32)
     }
 
     /// The child of `parent` that `route` enters before `limit`, and how many of its pages agree.
@@ -120,7 +123,7 @@ impl<S: BuildHasher> RadixCache<S> {
         let tokens = &key.tokens[self.offset(start)..self.key_len(end)];
         let first = self.key_len(1);
         let hash = self.edge_hash(parent, tokens, self.media_in(key, start), salt);
-        let &child = self.edges.find(hash, |&child| {
+        let &Edge { child, .. } = self.edges.find(hash, |&Edge { child, .. }| {
             let node = &self.nodes[child];
             (node.parent, node.salt) == (Some(parent), salt)
                 && node.tokens[..first] == tokens[..first]

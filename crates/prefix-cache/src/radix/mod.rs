@@ -3,6 +3,7 @@
 mod candidates;
 mod events;
 mod evict;
+mod family;
 mod insert;
 mod lock;
 mod lookup;
@@ -18,7 +19,8 @@ use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 
 use self::{
     candidates::Candidates,
-    node::{Arena, NodeId, Part, PerPart},
+    family::Families,
+    node::{Arena, Edge, NodeId, Part, PerPart},
 };
 use crate::{
     BrokenTree, Bundle, Event, EvictionPolicy, Holder, Key, Layout, Listing, Lock, Namespace,
@@ -34,7 +36,10 @@ pub struct RadixCache<S = DefaultHashBuilder> {
     nodes: Arena,
     roots: HashMap<Namespace, NodeId, S>,
     /// Every node but the roots, by its parent and its first page.
-    edges: HashTable<NodeId>,
+    edges: HashTable<Edge>,
+    families: Families,
+    /// Under each salt's root, the nodes at which that salt begins part of the way down.
+    salted: Families,
     /// What eviction may take, for each component.
     candidates: PerPart<Candidates>,
     totals: Totals,
@@ -63,6 +68,8 @@ impl<S: BuildHasher> RadixCache<S> {
             nodes: Arena::default(),
             roots: HashMap::with_hasher(hasher),
             edges: HashTable::new(),
+            families: Families::default(),
+            salted: Families::default(),
             candidates: PerPart::default(),
             totals: Totals::default(),
             clock: 0,

@@ -16,6 +16,22 @@ impl NodeId {
     }
 }
 
+/// An entry of the table of edges. It carries its hash, so that the table can grow without a cache
+/// miss for each node.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Edge {
+    pub(super) child: NodeId,
+    pub(super) hash: u32,
+}
+
+impl Edge {
+    /// The table reads both ends of a hash.
+    #[inline]
+    pub(super) fn widen(hash: u32) -> u64 {
+        u64::from(hash) << 32 | u64::from(hash)
+    }
+}
+
 /// A component of a node, with its own locks and its own eviction order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Part {
@@ -161,13 +177,6 @@ impl Arena {
         let root = node.salt.or(node.parent.filter(|_| node.start() == 0));
         let media = if node.media.is_empty() { 0 } else { stable_hash(&node.media) };
         root.map_or(0, |root| self[root].hash) ^ media
-    }
-
-    /// Every node, each after its parent.
-    pub(super) fn by_depth(&self) -> Vec<NodeId> {
-        let mut order: Vec<_> = self.iter().map(|(id, node)| (node.end, id)).collect();
-        order.sort_unstable();
-        order.into_iter().map(|(_, id)| id).collect()
     }
 
     /// `id`, its parent, and so on to the root.

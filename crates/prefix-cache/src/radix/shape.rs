@@ -6,7 +6,7 @@ use batchloom_pool_alloc::PageCount;
 
 use super::{
     RadixCache,
-    node::{Node, NodeId, Part},
+    node::{Edge, Node, NodeId, Part},
 };
 use crate::{Namespace, Pools, Rank, Token, Totals, hash::stable_hash, pools::sure};
 
@@ -82,6 +82,13 @@ impl<S: BuildHasher> RadixCache<S> {
         root
     }
 
+    /// The roots that lookups can reach, in an order that does not depend on the hasher.
+    pub(super) fn live_roots(&self) -> Vec<NodeId> {
+        let mut roots = Vec::from_iter(self.roots.values().copied());
+        roots.sort_unstable();
+        roots
+    }
+
     pub(super) fn add_child(&mut self, parent: NodeId, node: Node) -> NodeId {
         for above in node.salt.into_iter().chain([parent]) {
             self.edit(above, |above| above.children += 1);
@@ -97,13 +104,19 @@ impl<S: BuildHasher> RadixCache<S> {
         let hash = self.edge_hash(parent, &node.tokens, node.media.iter(), node.salt);
         let node = &mut self.nodes[id];
         (node.parent, node.hash) = (Some(parent), hash);
-        self.edges.insert_unique(hash, id, |&id| self.nodes[id].hash);
+        let edge = Edge { child: id, hash: hash as u32 };
+        self.edges.insert_unique(hash, edge, |edge| Edge::widen(edge.hash));
+        self.families.attach(parent, id);
+        node.salt.into_iter().for_each(|root| self.salted.attach(root, id));
     }
 
     fn unlink(&mut self, id: NodeId) {
-        if let Ok(edge) = self.edges.find_entry(self.nodes[id].hash, |&other| other == id) {
+        let node = &self.nodes[id];
+        if let Ok(edge) = self.edges.find_entry(node.hash, |edge| edge.child == id) {
             edge.remove();
         }
+        node.parent.into_iter().for_each(|parent| self.families.detach(parent, id));
+        node.salt.into_iter().for_each(|root| self.salted.detach(root, id));
     }
 
     /// The node that ends at `depth`, which lies inside `id` or at its end.
@@ -176,13 +189,12 @@ impl<S: BuildHasher> RadixCache<S> {
     }
 }
 
-/// Keeps a shrunken node's heap memory within twice what it uses, unless it is about as small as the
-/// node itself.
+/// Returns a shrunken node's spare heap memory, unless that is about as small as the node itself.
 pub(super) fn compact(node: &mut Node) {
     if node.tokens.capacity() * size_of::<Token>() <= 2 * size_of::<Node>() {
         return;
     }
-    if node.tokens.len() < node.tokens.capacity() / 2 {
+    if node.tokens.len() < node.tokens.capacity() / 8 * 7 {
         node.tokens.shrink_to_fit();
     }
     if node.reported.len() < node.reported.capacity() / 2 {

@@ -27,6 +27,9 @@ impl<S: BuildHasher> RadixCache<S> {
         for (id, node) in self.nodes.iter() {
             let (children, locks) = below[id.index()];
             require(id, children == node.children, "its count of children is wrong")?;
+            let listed = self.families.children(id).chain(self.salted.children(id));
+            let listed = listed.take(children as usize + 1).count() == children as usize;
+            require(id, listed, "its list of children is wrong")?;
             let covered = locks <= node.locks[Part::Pages].into();
             require(id, covered, "it has fewer locks than its children")?;
         }
@@ -59,7 +62,7 @@ impl<S: BuildHasher> RadixCache<S> {
             return Some("its tokens are not a whole number of pages, one or more");
         }
         let hash = self.edge_hash(parent_id, &node.tokens, node.media.iter(), node.salt);
-        if hash != node.hash || self.edges.find(hash, |&other| other == id).is_none() {
+        if hash != node.hash || self.edges.find(hash, |edge| edge.child == id).is_none() {
             Some("its parent cannot find it by its first page")
         } else if node.salt.is_some_and(|root| self.nodes.get(root).is_none_or(|it| it.end > 0)) {
             Some("its salt has no root")

@@ -32,8 +32,7 @@ fn run(
 }
 
 fn prompts(name: &str) -> Vec<Prompt> {
-    let (_, workload) = workloads::ALL.into_iter().find(|workload| workload.0 == name).unwrap();
-    workload(&mut Author::new(1, SHRINK), 4000)
+    workloads::named(name)(&mut Author::new(1, SHRINK), 4000)
 }
 
 fn gain(prompts: &[Prompt], layout: Layout, capacity: u32) -> f64 {

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
     time::Duration,
 };
 
@@ -15,6 +14,7 @@ use crate::{
     books::{Books, is_obtainable},
     device::{Device, Work},
     index::{self, Index},
+    rig::hash,
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -68,10 +68,6 @@ pub(crate) struct Engine {
     index: Option<Index>,
     /// Each pin's deadline, its request, and the stamps of what it covers.
     pins: BTreeMap<u64, (Duration, Request, Vec<u64>)>,
-}
-
-pub(crate) fn hash(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
 fn count(len: usize) -> TokenCount {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use batchloom_prefix_cache::{Event, MediaSpan, Namespace, Token};
 
-use crate::engine::hash;
+use crate::rig::hash;
 
 /// What an event says of one page.
 pub(crate) fn page(tokens: &[Token], namespace: &Namespace, media: &[MediaSpan]) -> u64 {

@@ -1,7 +1,7 @@
 //! Short ways to build a manager and to serve a prompt.
 
 use std::{
-    hash::{BuildHasherDefault, Hasher},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher},
     num::NonZeroU32,
 };
 
@@ -20,6 +20,10 @@ impl Hasher for Constant {
     fn finish(&self) -> u64 {
         7
     }
+}
+
+pub(crate) fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
 pub(crate) fn radix(layout: Layout, eviction: Eviction, collide: bool) -> Box<dyn PrefixCache> {

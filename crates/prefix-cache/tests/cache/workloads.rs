@@ -29,6 +29,10 @@ pub(crate) const ALL: [(&str, Workload); 18] = [
     ("mixture", mixture),
 ];
 
+pub(crate) fn named(name: &str) -> Workload {
+    ALL.into_iter().find(|workload| workload.0 == name).expect("a name from `ALL`").1
+}
+
 pub(crate) fn write(prompt: &Prompt, tokens: &mut Vec<Token>) {
     tokens.clear();
     for &(piece, len) in prompt {
