@@ -30,6 +30,13 @@ mod flags {
                 /// The default is taken from the clock, and printed.
                 optional --seed seed: u64
             }
+            /// Run the runtime's random simulation on many seeds, optimised.
+            cmd simulate {
+                /// How many seeds. The default is 100000.
+                optional --seeds seeds: u32
+                /// The first seed. The default is 1.
+                optional --from from: u64
+            }
             /// Check the formatting.
             cmd fmt {}
             /// Run clippy on all targets, with warnings denied.
@@ -67,6 +74,7 @@ fn main() -> Result<()> {
         XtaskCmd::Proptest(args) => {
             test::properties(workspace, args.package.as_deref(), args.cases, args.seed)
         }
+        XtaskCmd::Simulate(args) => test::simulation(workspace, args.seeds, args.from),
         XtaskCmd::Fmt(_) => lint::fmt(workspace),
         XtaskCmd::Clippy(_) => lint::clippy(workspace),
         XtaskCmd::Doc(_) => lint::doc(workspace),

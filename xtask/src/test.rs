@@ -65,3 +65,16 @@ pub(crate) fn properties(
     }
     Ok(())
 }
+
+pub(crate) fn simulation(
+    workspace: &Workspace,
+    seeds: Option<u32>,
+    from: Option<u64>,
+) -> Result<()> {
+    let test = "test --locked --profile simulate --package batchloom-runtime --test runtime";
+    workspace
+        .cargo(&format!("{test} simulation:: -- --nocapture"))
+        .env("PROPTEST_CASES", seeds.unwrap_or(100_000).to_string())
+        .env("PROPTEST_RNG_SEED", from.unwrap_or(1).to_string())
+        .run()
+}

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use batchloom_pool_alloc::{PageSize, TokenCount};
 use batchloom_prefix_cache::Token;
 
-/// Made-up tokens lie in `2^30..2^31`: above any vocabulary, and below the simulated outputs.
+/// Made-up tokens lie in `2^30..2^31`: above any vocabulary, and above the simulated outputs.
 const MADE_UP: Token = 1 << 30;
 
 #[derive(Debug, Clone, Default, PartialEq)]

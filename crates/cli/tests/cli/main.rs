@@ -5,4 +5,5 @@ mod cache;
 mod driver;
 mod eplb;
 mod policy;
+mod replay;
 mod topk;

@@ -21,7 +21,7 @@ pub(super) fn scramble(hash: Hash, salt: u32) -> u32 {
 #[inline]
 pub(super) fn sample(hash: Hash, vocabulary: Option<u32>) -> Token {
     let bits = scramble(hash, 0);
-    vocabulary.and_then(|size| bits.checked_rem(size)).unwrap_or(bits | 1 << 31)
+    vocabulary.and_then(|size| bits.checked_rem(size)).unwrap_or(bits >> 3 | 1 << 29)
 }
 
 /// The hash after each token.

@@ -35,7 +35,7 @@ pub struct SimOptions {
     pub cost: CostModel,
     /// The model's shape and the device's memory, if they are to size the pools.
     pub sizing: Option<(ModelShape, DeviceMemory)>,
-    /// Samples tokens below this. Unset, they have the top bit set, and so differ from any prompt.
+    /// Samples tokens below this. Unset, they lie in `2^29..2^30`, above any real vocabulary.
     pub vocabulary: Option<u32>,
     /// Verifies every page in every step, and that no step writes what one in flight uses.
     pub thorough: bool,
