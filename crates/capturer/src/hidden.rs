@@ -101,6 +101,11 @@ impl<T: Copy> HiddenCapturer<T> {
         Ok(Some(Self { hidden_size, staged }))
     }
 
+    /// Whether `tap` was chosen. A model asks before it copies states off its device for [`hook`].
+    pub fn wants(&self, tap: Tap) -> bool {
+        self.staged.iter().any(|staged| staged.tap == tap)
+    }
+
     /// Drops what was captured. Call it after a forward pass that is not sliced.
     pub fn clear(&mut self) {
         self.staged.iter_mut().for_each(|staged| staged.captured = false);

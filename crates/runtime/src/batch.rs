@@ -125,6 +125,23 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// A decode batch that is all padding, on which to
+    /// [capture a graph](crate::ModelWorker::capture_graph). It touches page 0 alone.
+    ///
+    /// ```
+    /// # use batchloom_runtime::*;
+    /// # let runtime = Runtime::new(&Settings { capacity: Some(4096), ..Settings::default() })?;
+    /// let (table, batch) = (PageTable::full(runtime.dimensions()), Batch::padding(3));
+    /// let (mut slots, mut pages) = ([7i64; 3], [7i32; 3]);
+    /// table.arrays(&batch).slot_mapping(&mut slots)?;
+    /// table.arrays(&batch).kv_indices(&mut pages)?;
+    /// assert_eq!((slots, pages), ([-1; 3], [0; 3]));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn padding(requests: u32) -> Self {
+        Self { bucket: Some(requests), ..Self::default() }
+    }
+
     /// The step's number.
     pub fn step(&self) -> Step {
         self.step

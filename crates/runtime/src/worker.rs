@@ -12,6 +12,7 @@ use crate::{Batch, Dimensions, Model, RequestId, StepOutput, WorkerError};
 #[derive(Debug, Default)]
 pub struct Hooks<'a> {
     /// For [`capturer::hook`](batchloom_capturer::hook), with a row for each token of the batch.
+    /// Rows of padding may follow.
     pub topk: Option<&'a mut Capturer>,
     /// For [`capturer::hidden::hook`](batchloom_capturer::hidden::hook).
     pub hidden: Option<&'a mut HiddenCapturer<f32>>,
@@ -39,7 +40,7 @@ pub trait ModelWorker {
     fn allocate(&mut self, dimensions: &Dimensions) -> Result<(), WorkerError>;
 
     /// Captures the decode graph for batches of `requests`. The largest comes first, so that the
-    /// others can reuse its memory.
+    /// others can reuse its memory. [`Batch::padding`] is a batch to run for it.
     fn capture_graph(&mut self, requests: u32, hooks: Hooks<'_>) -> Result<(), WorkerError> {
         let _ = (requests, hooks);
         Ok(())

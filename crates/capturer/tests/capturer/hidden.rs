@@ -18,6 +18,13 @@ fn layers_must_ascend_within_the_model() {
 }
 
 #[test]
+fn only_the_chosen_layers_and_the_final_state_are_wanted() {
+    let capturer = HiddenCapturer::<f32>::new(&[2], 4, 2).unwrap().unwrap();
+    let taps = [Tap::Input(0), Tap::Input(2), Tap::Final];
+    assert_eq!(taps.map(|tap| capturer.wants(tap)), [false, true, true]);
+}
+
+#[test]
 fn offsets_advance_by_computed_tokens_whether_or_not_a_request_asked() {
     let mut capturer = HiddenCapturer::new(&[0], 4, 2).unwrap().unwrap();
     for (tap, first) in [(Tap::Input(0), 0), (Tap::Input(1), 50), (Tap::Final, 100)] {
