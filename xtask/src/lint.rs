@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, process::Command};
 use anyhow::{Result, ensure};
 
 use crate::{
-    ptx,
+    models, ptx,
     tools::{self, Run},
     workspace::Workspace,
 };
@@ -50,9 +50,14 @@ pub(crate) fn doc(workspace: &Workspace) -> Result<()> {
 
 /// One cargo call for each, because a joint build would lend a crate its neighbours' features.
 pub(crate) fn alone(workspace: &Workspace) -> Result<()> {
-    workspace.packages.iter().filter(|package| package.is_library).try_for_each(|package| {
-        workspace.cargo("build --locked --no-default-features --package").arg(&package.name).run()
-    })
+    workspace.packages.iter().filter(|it| it.is_library && it.name != models::ENGINE).try_for_each(
+        |package| {
+            workspace
+                .cargo("build --locked --no-default-features --package")
+                .arg(&package.name)
+                .run()
+        },
+    )
 }
 
 pub(crate) fn python(workspace: &Workspace) -> Result<()> {

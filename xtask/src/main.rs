@@ -2,6 +2,7 @@
 
 mod bundle;
 mod lint;
+mod models;
 mod ptx;
 mod stand_in;
 mod test;
@@ -13,9 +14,11 @@ use anyhow::Result;
 use crate::{flags::XtaskCmd, workspace::Workspace};
 
 mod flags {
+    use std::path::PathBuf;
+
     xflags::xflags! {
         cmd xtask {
-            /// Run every test, the kernels' among them. Needs only Rust and a C++ compiler.
+            /// Run every test but the example engine's. Needs only Rust and a C++ compiler.
             cmd test {}
             /// Run only the kernels' tests, on the stand-in driver under sanitizers.
             cmd kernels {}
@@ -37,6 +40,13 @@ mod flags {
                 /// The first seed. The default is 1.
                 optional --from from: u64
             }
+            /// Test the example engine, then download real models and compare it with transformers.
+            cmd models {
+                /// Another folder in the form of examples/engine/references.
+                optional --references folder: PathBuf
+                /// Leave out the MoE model, which is a download of 2.7 GB.
+                optional --dense
+            }
             /// Check the formatting.
             cmd fmt {}
             /// Run clippy on all targets, with warnings denied.
@@ -54,7 +64,7 @@ mod flags {
             cmd python {}
             /// Run fmt, clippy, doc, alone, ptx --check and python.
             cmd lint {}
-            /// Run test and lint.
+            /// Run test, lint and models --dense.
             cmd ci {}
             /// Make a folder that tests and times the kernels on a GPU machine without cargo.
             cmd gpu-bundle {}
@@ -75,6 +85,7 @@ fn main() -> Result<()> {
             test::properties(workspace, args.package.as_deref(), args.cases, args.seed)
         }
         XtaskCmd::Simulate(args) => test::simulation(workspace, args.seeds, args.from),
+        XtaskCmd::Models(args) => models::check(workspace, args.references.as_deref(), args.dense),
         XtaskCmd::Fmt(_) => lint::fmt(workspace),
         XtaskCmd::Clippy(_) => lint::clippy(workspace),
         XtaskCmd::Doc(_) => lint::doc(workspace),
@@ -83,6 +94,8 @@ fn main() -> Result<()> {
         XtaskCmd::Ptx(_) => ptx::write(workspace),
         XtaskCmd::Python(_) => lint::python(workspace),
         XtaskCmd::Lint(_) => lint::all(workspace),
-        XtaskCmd::Ci(_) => test::all(workspace).and_then(|()| lint::all(workspace)),
+        XtaskCmd::Ci(_) => test::all(workspace)
+            .and_then(|()| lint::all(workspace))
+            .and_then(|()| models::check(workspace, None, true)),
     }
 }
