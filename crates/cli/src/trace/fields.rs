@@ -1,10 +1,10 @@
 //! The fields of one request, in the spellings that exporters give numbers and names.
 
-use std::fmt;
+use std::{fmt, ops::Deref};
 
 use serde::{
     Deserialize, Deserializer,
-    de::{Error, Unexpected, Visitor},
+    de::{Error, SeqAccess, Unexpected, Visitor},
 };
 
 /// The longest prompt that a trace may hold.
@@ -21,8 +21,8 @@ type Priority = Whole<{ i32::MIN as i128 }, { i32::MAX as i128 }>;
 pub(super) struct Fields {
     pub timestamp: Option<Millis>,
     pub input_length: Option<Length>,
-    pub hash_ids: Option<Vec<HashId>>,
-    pub input_ids: Option<Vec<TokenId>>,
+    pub hash_ids: Option<Ids<HashId>>,
+    pub input_ids: Option<Ids<TokenId>>,
     pub output_length: Option<Count>,
     pub priority: Option<Priority>,
     pub salt: Option<Name>,
@@ -81,6 +81,42 @@ impl<const MIN: i128, const MAX: i128> Visitor<'_> for Whole<MIN, MAX> {
 impl<'de, const MIN: i128, const MAX: i128> Deserialize<'de> for Whole<MIN, MAX> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(Self(0))
+    }
+}
+
+/// A list that is refused as soon as it passes `MAX` items, before it can fill the memory.
+#[derive(Debug)]
+pub(super) struct Ids<T, const MAX: u32 = MAX_PROMPT_TOKENS>(Vec<T>);
+
+impl<T, const MAX: u32> Deref for Ids<T, MAX> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<'de, T: Deserialize<'de>, const MAX: u32> Visitor<'de> for Ids<T, MAX> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of ids")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(item) = items.next_element()? {
+            if self.0.len() == MAX as usize {
+                return Err(A::Error::custom(format!("it is over the limit of {MAX} ids")));
+            }
+            self.0.push(item);
+        }
+        Ok(self)
+    }
+}
+
+impl<'de, T: Deserialize<'de>, const MAX: u32> Deserialize<'de> for Ids<T, MAX> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self(Vec::new()))
     }
 }
 

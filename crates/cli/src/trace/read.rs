@@ -10,7 +10,7 @@ use serde_json::{Deserializer, value::RawValue};
 
 use super::{
     TracePrompt, TraceRequest,
-    fields::{Fields, MAX_PROMPT_TOKENS, Name},
+    fields::{Fields, Name},
 };
 
 const MAX_SPAN_YEARS: f64 = 10.0;
@@ -105,10 +105,6 @@ impl Reader<'_> {
         let stated = fields.input_length.map(|len| TokenCount(len.0 as u32));
         if let Some(ids) = &fields.input_ids {
             let len = TokenCount::of(ids);
-            ensure!(
-                len.0 <= MAX_PROMPT_TOKENS,
-                "field `input_ids`: {len} tokens are over the limit of {MAX_PROMPT_TOKENS}"
-            );
             if let Some(stated) = stated.filter(|&stated| stated != len) {
                 bail!("field `input_length` is {stated}, but `input_ids` has {len} tokens");
             }

@@ -4,7 +4,7 @@ use batchloom_pool_alloc::PageSize;
 use batchloom_prefix_cache::Token;
 use proptest::prelude::*;
 
-use super::{Trace, TraceRequest, built_in, read};
+use super::{Trace, TraceRequest, built_in, fields::Ids, read};
 
 fn load(text: &str) -> Result<Vec<TraceRequest>, String> {
     read::requests("t.jsonl", text, PageSize::new(4).unwrap()).map_err(|error| format!("{error:#}"))
@@ -95,6 +95,13 @@ fn a_malformed_line_names_file_line_and_field() {
         }
     }
     assert_eq!(load("\n").unwrap_err(), "t.jsonl has no requests");
+}
+
+#[test]
+fn a_list_is_refused_at_the_first_id_over_its_limit() {
+    let read = |text| serde_json::from_str::<Ids<u8, 2>>(text).map_err(|error| error.to_string());
+    assert_eq!(*read("[7,8]").unwrap(), [7, 8]);
+    assert!(read("[7,8,9,never read").unwrap_err().contains("limit of 2 ids"));
 }
 
 #[test]
