@@ -99,7 +99,7 @@ impl Device {
     }
 
     /// The slots at `offsets` of the page in `entry` of the user's row.
-    #[inline]
+    #[inline(always)]
     pub(super) fn slots(
         &mut self,
         user: User,

@@ -2,8 +2,8 @@
 //!
 //! Each slot holds a hash of the tokens up to it, and the next token follows from the newest hash,
 //! read back through the page table. So outputs depend on the prompt alone, whatever the settings.
-//! It verifies a request's whole chain at admission and in its last step, and one page in each step
-//! between. Its clock is simulated, by a [`CostModel`].
+//! It verifies a request's whole chain at admission and in its last step, and each step verifies one more
+//! page, in rotation. Its clock is simulated, by a [`CostModel`].
 
 mod attention;
 mod chain;

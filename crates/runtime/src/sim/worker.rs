@@ -59,6 +59,8 @@ pub struct SimWorker {
     /// By their end, and then their number.
     transfers: BTreeMap<(Duration, u64), (Entry, TransferEnd)>,
     transfers_begun: u64,
+    /// Picks the entry of which a step verifies one page.
+    turn: usize,
     hashes: Vec<Hash>,
     sampled: Vec<Token>,
     #[cfg(feature = "cuda")]
@@ -126,8 +128,6 @@ impl SimWorker {
         let mut hash = attention.read_newest(entry, orders, window_from)?;
         if entry.admitted || options.thorough {
             attention.verify_all(window_from)?;
-        } else {
-            attention.verify_one()?;
         }
 
         hashes.clear();
@@ -249,6 +249,10 @@ impl ModelWorker for SimWorker {
             *if entry.work == Work::Prefill { &mut load.prefill } else { &mut load.decode } +=
                 u64::from(entry.len.0);
             load.context += u64::from(entry.start.0);
+        }
+        self.turn += 1;
+        if let Some(at) = self.turn.checked_rem(batch.entries().len()) {
+            Self::attention(&mut self.device, &mut self.rows, &batch.entries()[at])?.verify_one()?;
         }
         if is_hooked {
             self.layers.forward(&mut hooks)?;
