@@ -101,10 +101,8 @@ def main() -> None:
     print(f"{args.chats} prompts of {lengths[0]} to {lengths[-1]} tokens; threads: {args.threads}")
     print(f"engine: {closing}")
     for name, timing in ("engine", ours), (f"transformers {transformers.__version__}", peer):
-        rate = sum(map(len, timing.outputs)) / timing.cpu_seconds
-        print(
-            f"{name}: {timing.seconds:.1f} s, {timing.cpu_seconds:.1f} CPU s, {rate:.1f} tokens a CPU second"
-        )
+        tokens = sum(map(len, timing.outputs))
+        print(f"{name}: {tokens} tokens in {timing.seconds:.1f} s, {timing.cpu_seconds:.1f} CPU s")
     equal = sum(a == b for a, b in zip(ours.outputs, peer.outputs, strict=True))
     print(
         f"{peer.seconds / ours.seconds:.1f}x by the clock, "
