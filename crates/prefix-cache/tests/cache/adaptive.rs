@@ -70,6 +70,18 @@ fn it_remembers_prefixes_that_it_has_evicted() {
 }
 
 #[test]
+fn a_short_remnant_does_not_keep_its_path_cached() {
+    // Each document is asked about twice, and is dead after that. The first question hangs off it,
+    // in the class of documents that are about to come back.
+    let mut prompts = prompts("twice, then never");
+    for (question, prompt) in (1 << 20..).zip(&mut prompts) {
+        *prompt = vec![(prompt[0].0, 1024), (question, 16)];
+    }
+    let gain = gain(&prompts, rig::plain(PAGE), 8 << 20);
+    assert!(gain >= 1.08, "{gain}");
+}
+
+#[test]
 fn f19_what_it_learns_does_not_depend_on_the_hasher() {
     let prompts = prompts("mixture");
     let outcome = |eviction, collide| run(&prompts, rig::plain(PAGE), 1024, eviction, collide);
