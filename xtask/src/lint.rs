@@ -40,11 +40,11 @@ pub(crate) fn fmt(workspace: &Workspace) -> Result<()> {
 
 pub(crate) fn clippy(workspace: &Workspace) -> Result<()> {
     tools::rustup_component(workspace, "clippy", "clippy")?;
-    workspace.cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings").run()
+    workspace.cargo("clippy --locked --workspace --all-targets -- -D warnings").run()
 }
 
 pub(crate) fn doc(workspace: &Workspace) -> Result<()> {
-    let mut command = workspace.cargo("doc --locked --workspace --all-features --no-deps");
+    let mut command = workspace.cargo("doc --locked --workspace --no-deps");
     command.env("RUSTDOCFLAGS", "-D warnings").run()
 }
 

@@ -4,6 +4,7 @@ mod bundle;
 mod lint;
 mod models;
 mod ptx;
+mod scale;
 mod stand_in;
 mod test;
 mod tools;
@@ -18,7 +19,7 @@ mod flags {
 
     xflags::xflags! {
         cmd xtask {
-            /// Run every test but the example engine's. Needs only Rust and a C++ compiler.
+            /// Run every test but those of models and scale. Needs only Rust and a C++ compiler.
             cmd test {}
             /// Run only the kernels' tests, on the stand-in driver under sanitizers.
             cmd kernels {}
@@ -62,9 +63,11 @@ mod flags {
             }
             /// Run ruff and mypy on all Python.
             cmd python {}
+            /// Test and lint the ZMQ publisher and the fleet and MPI examples. Installs Open MPI.
+            cmd scale {}
             /// Run fmt, clippy, doc, alone, ptx --check and python.
             cmd lint {}
-            /// Run test, lint and models --dense.
+            /// Run test, lint, scale and models --dense.
             cmd ci {}
             /// Make a folder that tests and times the kernels on a GPU machine without cargo.
             cmd gpu-bundle {}
@@ -93,9 +96,11 @@ fn main() -> Result<()> {
         XtaskCmd::Ptx(args) if args.check => ptx::check(workspace),
         XtaskCmd::Ptx(_) => ptx::write(workspace),
         XtaskCmd::Python(_) => lint::python(workspace),
+        XtaskCmd::Scale(_) => scale::check(workspace),
         XtaskCmd::Lint(_) => lint::all(workspace),
         XtaskCmd::Ci(_) => test::all(workspace)
             .and_then(|()| lint::all(workspace))
+            .and_then(|()| scale::check(workspace))
             .and_then(|()| models::check(workspace, None, true)),
     }
 }

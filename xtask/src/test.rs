@@ -10,9 +10,9 @@ use crate::{
     workspace::{KERNELS, Workspace},
 };
 
-/// Every call takes the same packages and features, so that nothing is built twice. The example
-/// engine takes minutes to build, so `models` tests it.
-const TEST: &str = "test --locked --workspace --exclude batchloom-engine --all-features";
+/// Every call takes the same packages and features, so that nothing is built twice. The command and
+/// the tests turn on each light feature. What takes minutes to build is left to `models` and `scale`.
+const TEST: &str = "test --locked --workspace --exclude batchloom-engine --exclude batchloom-fleet";
 /// A case costs a hundred times more on the stand-in than on the twin.
 const SANITIZED_CASES: u32 = 64;
 

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use batchloom_eplb::{Action, Collective, Manager, Report};
+use batchloom_eplb::{Action, Collective, Gpu, Manager, Report, Update};
 use batchloom_invariants::watchdog::{Heartbeat, Pauser, Watching};
 
 use crate::{
@@ -113,14 +113,28 @@ impl<W: ModelWorker> Engine<W> {
             Action::None => {}
             // If no thread can start, the tick at which the plan is due makes it.
             Action::Plan(job) => drop(thread::Builder::new().spawn(move || job.run())),
-            Action::Update(update) => {
-                for (layer, transfers) in &update.layers {
-                    self.worker.move_experts(*layer, transfers).map_err(RuntimeError::Worker)?;
-                }
-                self.rebalance = experts.commit(now)?.or(self.rebalance.take());
-            }
+            Action::Update(update) => self.move_experts(&update, now)?,
         }
         Ok(())
+    }
+
+    fn move_experts(&mut self, update: &Update, now: Duration) -> Result<(), RuntimeError> {
+        for (layer, transfers) in &update.layers {
+            self.worker.move_experts(*layer, transfers).map_err(RuntimeError::Worker)?;
+        }
+        let experts = self.experts.as_mut().ok_or(RuntimeError::NoBalancer)?;
+        self.rebalance = experts.commit(now)?.or(self.rebalance.take());
+        Ok(())
+    }
+
+    /// Names the GPUs that are dead from now on, and moves every layer's experts around them.
+    ///
+    /// All live ranks call it between the same two steps, once their collective has left the dead out.
+    pub fn set_dead(&mut self, dead: impl IntoIterator<Item = Gpu>) -> Result<(), RuntimeError> {
+        let now = self.now();
+        let experts = self.experts.as_mut().ok_or(RuntimeError::NoBalancer)?;
+        let update = experts.set_dead(dead, now, &mut *self.ranks)?;
+        update.map_or(Ok(()), |update| self.move_experts(&update, now))
     }
 
     /// The worker's time if it has a clock, and otherwise the time since bootstrap.

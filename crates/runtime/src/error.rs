@@ -64,6 +64,8 @@ pub enum RuntimeError {
     /// The sequence API refused a call of the scheduler's, which means that state is corrupt.
     #[error("the scheduler lost track of a sequence")]
     Sequence(#[from] SequenceError),
+    #[error("expert load balancing is off")]
+    NoBalancer,
     #[error("expert load balancing failed")]
     Eplb(#[from] batchloom_eplb::Error),
     #[error("the worker failed")]

@@ -9,6 +9,8 @@ mod dimensions;
 mod engine;
 mod error;
 pub mod int8;
+#[cfg(feature = "metrics")]
+mod metrics;
 mod model;
 pub mod ownership;
 mod request;
@@ -24,6 +26,8 @@ pub use bootstrap::{Bootstrap, Unfinished};
 pub use dimensions::Dimensions;
 pub use engine::{Engine, Progress};
 pub use error::{BootstrapError, RuntimeError, SettingsError, WorkerError};
+#[cfg(feature = "metrics")]
+pub use metrics::Metrics;
 pub use model::{Attention, DeviceMemory, Model, ModelShape};
 pub use request::{
     Completion, Finish, HiddenStates, LazyPrompt, Pin, PinId, Prompt, Refusal, Request, RequestId,

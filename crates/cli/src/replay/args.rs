@@ -31,6 +31,8 @@ pub(crate) struct Args {
     pub flags: Flags,
     #[command(flatten)]
     pub files: Files,
+    #[command(flatten)]
+    pub exports: super::exports::Args,
 }
 
 /// Each is named after the setting that it overrides.
@@ -119,7 +121,7 @@ const QUEUE_ORDERS: [(&str, QueueOrder); 3] =
 const CAPTURES: [(&str, Capture); 2] =
     [("experts", Capture::Experts), ("indexer", Capture::Indexer)];
 
-fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+pub(super) fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     choices: [(&'static str, T); N],
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(choices.map(|(name, _)| name)).try_map(move |name| {

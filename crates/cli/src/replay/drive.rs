@@ -19,6 +19,7 @@ pub(super) struct Replay<'a> {
     pub outcomes: Outcomes<'a>,
     pub pace: Option<f64>,
     pub snapshot_at: Option<u64>,
+    pub exports: super::exports::Exports,
     pub records: Records,
 }
 
@@ -58,6 +59,7 @@ impl Replay<'_> {
             self.records
                 .rebalances
                 .extend(self.engine.take_rebalance().map(|report| (now, report)));
+            self.exports.update(self.engine.runtime_mut(), &self.records.rebalances);
             while let Some(completion) = self.engine.runtime_mut().take_completion() {
                 self.arrivals.ended(completion.id.0 as usize, self.engine.runtime_mut());
                 self.outcomes.completed(completion)?;

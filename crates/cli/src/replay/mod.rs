@@ -4,6 +4,8 @@ mod args;
 mod arrivals;
 mod config;
 mod drive;
+mod exports;
+mod kv_events;
 mod metered;
 mod outcomes;
 mod page;
@@ -23,6 +25,7 @@ use self::{
     arrivals::Arrivals,
     config::Config,
     drive::{Records, Replay},
+    exports::Exports,
     metered::Metered,
     outcomes::{Outcomes, Status},
     report::Report,
@@ -57,6 +60,7 @@ pub(crate) fn run(args: Args, format: Format) -> Result<Verdict> {
         outcomes: Outcomes::new(&trace, args.files.output_ids, capture),
         pace: args.pace,
         snapshot_at: args.files.snapshot_at,
+        exports: Exports::start(&args.exports, config.settings.worker.rank)?,
         records: Records::default(),
     };
     let finding = replay.run().err();
@@ -76,6 +80,7 @@ pub(crate) fn run(args: Args, format: Format) -> Result<Verdict> {
     }
 
     let report = Report::new(&replay, device, finding.is_some());
+    replay.exports.finish(replay.engine.runtime_mut(), &replay.records.rebalances)?;
     write_files(&args.files, &trace, &mut replay, &report)?;
     match format {
         Format::Json => output::print_json(&report)?,

@@ -4,6 +4,7 @@ mod audit;
 mod cache;
 mod driver;
 mod eplb;
+mod exports;
 mod policy;
 mod replay;
 mod topk;

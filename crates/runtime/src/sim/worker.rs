@@ -252,7 +252,8 @@ impl ModelWorker for SimWorker {
         }
         self.turn += 1;
         if let Some(at) = self.turn.checked_rem(batch.entries().len()) {
-            Self::attention(&mut self.device, &mut self.rows, &batch.entries()[at])?.verify_one()?;
+            Self::attention(&mut self.device, &mut self.rows, &batch.entries()[at])?
+                .verify_one()?;
         }
         if is_hooked {
             self.layers.forward(&mut hooks)?;
