@@ -9,7 +9,7 @@ use crate::{Holdings, Ledger, Owner, PoolFigures, PoolKind, RowUse, figures::Ter
 
 /// Larger pools go straight to the second pass, whose memory follows the ids listed. A corrupt
 /// total therefore costs no huge allocation.
-pub(crate) const MAX_IDS: u32 = 1 << 26;
+const MAX_IDS: u32 = 1 << 28;
 /// Ids are tested for being consecutive this many at a time.
 const BLOCK: usize = 16;
 

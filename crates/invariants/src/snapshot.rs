@@ -2,7 +2,6 @@
 
 use crate::{
     Holdings, Ledger, Owner, PoolFigures, PoolKind, RowUse, diagnose::diagnose, figures::Term,
-    screen::MAX_IDS,
 };
 
 /// Declares a record of the file. A misspelt key is refused, as it would read as an empty list.
@@ -233,7 +232,7 @@ pub enum SnapshotError {
     #[error("the snapshot declares no pool")]
     NoPools,
     /// A pool is over [`Snapshot::MAX_IDS`].
-    #[error("the {0} pool's total of {1} is over the limit of {MAX_IDS}")]
+    #[error("the {0} pool's total of {1} is over the limit of {most}", most = Snapshot::MAX_IDS)]
     TooLarge(PoolKind, u32),
     /// A pool is declared more than once.
     #[error("the {0} pool is declared twice")]
@@ -255,7 +254,7 @@ impl Snapshot {
     /// The version of the format that this build writes and reads.
     pub const VERSION: u32 = 1;
     /// The largest pool that a saved snapshot may declare.
-    pub const MAX_IDS: u32 = MAX_IDS;
+    pub const MAX_IDS: u32 = 1 << 26;
 
     /// Copies `holdings`, and the last owners of any lost or doubly freed ids.
     pub fn take(holdings: &impl Holdings, step: u64) -> Self {
@@ -296,7 +295,7 @@ impl Snapshot {
         }
         let mut declared = [false; PoolKind::ALL.len()];
         for &Pool { pool, total, .. } in &listing.pools {
-            if total > MAX_IDS {
+            if total > Self::MAX_IDS {
                 return Err(SnapshotError::TooLarge(pool, total));
             }
             if std::mem::replace(&mut declared[pool as usize], true) {
