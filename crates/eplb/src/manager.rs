@@ -207,7 +207,8 @@ impl Manager {
         }
         let dispatch = placement.layers().iter().map(|map| StaticDispatch::new(map, None));
         let manager = Self {
-            recorder: Recorder::new(placement, config.buffer_passes)?,
+            recorder: Recorder::new(placement, config.buffer_passes)?
+                .with_utilisation(config.threshold < 1.0),
             topology: placement.topology().clone(),
             dispatch: dispatch.collect::<Result<_, _>>()?,
             last_load: None,
@@ -397,7 +398,7 @@ impl Manager {
         topology: Topology,
         chunk_layers: Option<NonZeroUsize>,
     ) -> Result<Option<Rebalance>, Error> {
-        let window = self.recorder.take_window(ranks, self.config.threshold < 1.0)?;
+        let window = self.recorder.dump(ranks)?;
         info!("[EPLBManager] rebalance start");
         self.topology = topology;
         self.rest();

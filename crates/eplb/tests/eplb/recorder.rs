@@ -53,6 +53,21 @@ fn bad_shapes_and_huge_buffers_are_refused() {
     assert_eq!(recorder.counts_mut(), [0; 8]);
 }
 
+#[test]
+fn the_message_does_not_grow_with_the_cluster_and_the_utilisation_is_recent() {
+    let placement = Placement::trivial(&topology(4096, 4096, 1), 16, 2).unwrap();
+    let mut recorder = Recorder::new(&placement, None).unwrap();
+    // The 32 passes that fit are even, and those before them are not.
+    for pass in 0..40 {
+        recorder.counts_mut()[..if pass < 8 { 1 } else { 4096 }].fill(1);
+        recorder.end_pass();
+    }
+    let mut peer = Peer::default();
+    assert!(recorder.dump(&mut peer).is_err());
+    assert_eq!(peer.0.unwrap().len(), 16 * 2 + (1 << 21));
+    assert_eq!(recorder.dump(&mut SingleRank).unwrap().utilisation, Some(1.0));
+}
+
 proptest! {
     #[test]
     fn counts_are_credited_through_the_map_of_their_pass(
