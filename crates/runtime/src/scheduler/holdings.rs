@@ -28,6 +28,8 @@ pub(super) struct Books<'a> {
     pub jobs: &'a Jobs,
     pub running: &'a [JobId],
     pub sessions: &'a Sessions,
+    /// The cache's check of its own shape says nothing about a page table, and is not free.
+    pub checks_tree: bool,
 }
 
 impl Books<'_> {
@@ -101,7 +103,9 @@ impl Holdings for Books<'_> {
                 ledger.row(owner, RowUse { row: row.0, committed, allocated, width });
             }
         }
-        if let Err(broken) = kv.cache().verify() {
+        if self.checks_tree
+            && let Err(broken) = kv.cache().verify()
+        {
             ledger.broken_tree(broken.node.into(), broken.what);
         }
     }

@@ -138,6 +138,7 @@ macro_rules! books {
             jobs: &$runtime.jobs,
             running: &$runtime.running,
             sessions: &$runtime.sessions,
+            checks_tree: true,
         }
     };
 }
@@ -197,7 +198,7 @@ impl Runtime {
             for (pool, claims) in
                 tables.filter(|&it| self.dimensions.pools[it] > 0).zip(&mut batch.claims)
             {
-                claims.gather(kind(pool), &books!(self));
+                claims.gather(kind(pool), &Books { checks_tree: false, ..books!(self) });
                 batch.audited_tables += 1;
             }
         }

@@ -338,7 +338,7 @@ impl Runtime {
             next: text.tokens.get(end.as_usize()).copied(),
             outputs_left: *outputs_left,
             admitted,
-            window_from: seat.sequence.window_view().first,
+            window_from: if remote { seat.sequence.window_view().first } else { PageCount(0) },
             input: batch.tokens.len() - (end - start).as_usize()..batch.tokens.len(),
             orders: first_order..batch.orders.len(),
         };

@@ -50,8 +50,22 @@ fn by_page(positions: Range<usize>, page: usize) -> impl Iterator<Item = (usize,
     })
 }
 
-fn sum(hashes: &[Hash]) -> Hash {
-    hashes.iter().fold(0, |sum, &hash| sum.wrapping_add(hash))
+/// Extends `hash` by each token, and returns the last hash and the sum of them all.
+#[inline(always)]
+fn extend<'a, Slot>(
+    hash: Hash,
+    tokens: impl Iterator<Item = (&'a Token, Slot)>,
+    store: impl Fn(Slot, Hash),
+) -> (Hash, Hash) {
+    tokens.fold((hash, 0), |(hash, sum), (&token, slot)| {
+        let hash = chain::extend(hash, token);
+        store(slot, hash);
+        (hash, sum.wrapping_add(hash))
+    })
+}
+
+fn extend_unstored(hash: Hash, tokens: &[Token]) -> (Hash, Hash) {
+    extend(hash, tokens.iter().map(|token| (token, ())), |(), _| {})
 }
 
 /// One entry of a step, at work on its row.
@@ -59,6 +73,8 @@ pub(super) struct Attention<'a> {
     pub device: &'a mut Device,
     pub row: &'a mut Row,
     pub user: User,
+    /// Entries of the window table before this have no page.
+    pub window_from: usize,
 }
 
 impl Attention<'_> {
@@ -73,14 +89,11 @@ impl Attention<'_> {
         (row.request, row.len, row.newest) = (Some(self.user.request), context.len(), 0);
         row.first_token = context.first().copied().unwrap_or(next);
         row.sums.clear();
-        let mut hash = 0;
         row.sums.extend(context.chunks(page).map(|tokens| {
-            tokens.iter().fold(0, |sum: Hash, &token| {
-                hash = chain::extend(hash, token);
-                sum.wrapping_add(hash)
-            })
+            let sum;
+            (row.newest, sum) = extend_unstored(row.newest, tokens);
+            sum
         }));
-        row.newest = hash;
         if self.device.dimensions.layout.bigram {
             let mut following = context.iter().skip(1).chain([&next]);
             for (entry, offsets) in by_page(0..context.len(), page) {
@@ -93,14 +106,14 @@ impl Attention<'_> {
         Ok(())
     }
 
-    /// Verifies every page that the next position attends to, from entry `window_from` of a window.
-    pub(super) fn verify_all(&mut self, window_from: usize) -> Result<()> {
+    /// Verifies every page that the next position attends to.
+    pub(super) fn verify_all(&mut self) -> Result<()> {
         for table in 0..self.device.tables.len() {
-            let mut first = first_page_read(self.device, table, self.row.len);
-            if self.device.tables[table].pool == PoolId::Window {
-                first = first.max(window_from);
+            for entry in first_page_read(self.device, table, self.row.len)..self.row.sums.len() {
+                if self.has_page(table, entry) {
+                    self.verify(table, entry)?;
+                }
             }
-            (first..self.row.sums.len()).try_for_each(|entry| self.verify(table, entry))?;
         }
         Ok(())
     }
@@ -120,10 +133,11 @@ impl Attention<'_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn verify(&mut self, table: usize, entry: usize) -> Result<()> {
         let used = self.page().min(self.row.len - entry * self.page());
-        if sum(self.device.slots(self.user, table, entry, 0..used)?) == self.row.sums[entry] {
+        let slots = self.device.slots(self.user, table, entry, 0..used)?;
+        if slots.iter().fold(0, |sum: Hash, &hash| sum.wrapping_add(hash)) == self.row.sums[entry] {
             return Ok(());
         }
         Err(self.device.stale(self.user, table, entry))
@@ -131,12 +145,7 @@ impl Attention<'_> {
 
     /// The hash that `entry` goes on from. Every pool that has it must agree.
     #[inline]
-    pub(super) fn read_newest(
-        &mut self,
-        entry: &Entry,
-        orders: &[Order],
-        window_from: usize,
-    ) -> Result<Hash> {
+    pub(super) fn read_newest(&mut self, entry: &Entry, orders: &[Order]) -> Result<Hash> {
         let (request, position) = (entry.request, entry.start);
         if (self.row.request, self.row.len) != (Some(request), position.as_usize()) {
             return Err(SimError::OutOfStep { request, position });
@@ -145,7 +154,7 @@ impl Attention<'_> {
         if let Some(last) = self.row.len.checked_sub(1) {
             let (column, offset) = (last / self.page(), last % self.page());
             for table in 0..self.device.tables.len() {
-                if column >= window_from || self.device.tables[table].pool == PoolId::Full {
+                if self.has_page(table, column) {
                     hash = self.device.slots(self.user, table, column, offset..offset + 1)?[0];
                     if hash != self.row.newest {
                         return Err(self.device.stale(self.user, table, column));
@@ -170,48 +179,62 @@ impl Attention<'_> {
         Ok(hash)
     }
 
-    /// Writes the entry's `hashes`, of which the first `valid` count, and carries out its saves.
+    /// Computes `tokens` at the end of the row, and carries out the saves that they reach.
     #[inline]
-    pub(super) fn write(
-        &mut self,
-        entry: &Entry,
-        orders: &[Order],
-        hashes: &[Hash],
-        valid: usize,
-        window_from: usize,
-    ) -> Result<()> {
-        let (start, mut done) = (entry.start.as_usize(), 0);
-        for (column, offsets) in by_page(start..start + hashes.len(), self.page()) {
-            let piece = &hashes[done..done + offsets.len()];
-            for table in 0..self.device.tables.len() {
-                if column >= window_from || self.device.tables[table].pool == PoolId::Full {
-                    match (self.device.slots(self.user, table, column, offsets.clone())?, piece) {
-                        ([slot], &[hash]) => *slot = hash,
-                        (slots, _) => slots.copy_from_slice(piece),
-                    }
-                }
-            }
-            if done < valid {
-                let added = sum(&piece[..piece.len().min(valid - done)]);
-                match self.row.sums.get_mut(column) {
-                    Some(sum) => *sum = sum.wrapping_add(added),
-                    None => self.row.sums.push(added),
-                }
-            }
-            done += piece.len();
-        }
-        (self.row.len, self.row.newest) = (start + valid, hashes[valid - 1]);
-        if let Some(slot) = entry.state {
-            self.device.store(self.user, SavedId::Exact(slot), self.row.newest)?;
-        }
+    pub(super) fn compute(&mut self, mut tokens: &[Token], orders: &[Order]) -> Result<Hash> {
         for order in orders {
-            if let Order::Save { at, to } = *order {
-                let hash = at.as_usize().checked_sub(start + 1).and_then(|at| hashes.get(at));
-                let unreached = SimError::OutOfStep { request: entry.request, position: at };
-                self.device.store(self.user, to, *hash.ok_or(unreached)?)?;
+            if let Order::Save { at, to } = *order
+                && let Some(len @ 1..) = at.as_usize().checked_sub(self.row.len)
+                && let Some((before, after)) = tokens.split_at_checked(len)
+            {
+                self.append(before)?;
+                self.device.store(self.user, to, self.row.newest)?;
+                tokens = after;
+            }
+        }
+        self.append(tokens)?;
+        Ok(self.row.newest)
+    }
+
+    /// Leaves the KV of `count` rejected drafts behind the end of the row.
+    pub(super) fn compute_rejected(&mut self, count: usize, orders: &[Order]) -> Result<()> {
+        let Row { len, newest, ref sums, .. } = *self.row;
+        let (pages, last) = (sums.len() - 1, sums[sums.len() - 1]);
+        (0..count).try_for_each(|_| self.compute(&[Token::MAX], orders).map(drop))?;
+        (self.row.len, self.row.newest, self.row.sums[pages]) = (len, newest, last);
+        self.row.sums.truncate(pages + 1);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn append(&mut self, mut tokens: &[Token]) -> Result<()> {
+        for (column, offsets) in by_page(self.row.len..self.row.len + tokens.len(), self.page()) {
+            let piece;
+            (piece, tokens) = tokens.split_at(offsets.len());
+            let mut written = None;
+            for table in 0..self.device.tables.len() {
+                if self.has_page(table, column) {
+                    let slots = self.device.slots(self.user, table, column, offsets.clone())?;
+                    written =
+                        Some(extend(self.row.newest, piece.iter().zip(slots), |slot, hash| {
+                            *slot = hash
+                        }));
+                }
+            }
+            let (newest, added) =
+                written.unwrap_or_else(|| extend_unstored(self.row.newest, piece));
+            (self.row.len, self.row.newest) = (self.row.len + piece.len(), newest);
+            match self.row.sums.get_mut(column) {
+                Some(sum) => *sum = sum.wrapping_add(added),
+                None => self.row.sums.push(added),
             }
         }
         Ok(())
+    }
+
+    #[inline]
+    fn has_page(&self, table: usize, column: usize) -> bool {
+        column >= self.window_from || self.device.tables[table].pool == PoolId::Full
     }
 
     /// Writes the draft model's KV from `start`: for each position, the token that follows it.

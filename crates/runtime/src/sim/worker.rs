@@ -2,19 +2,19 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    mem,
+    iter, mem,
     num::NonZeroU32,
     time::Duration,
 };
 
 use batchloom_eplb::Transfers;
 use batchloom_pool_alloc::PoolId;
-use batchloom_prefix_cache::Token;
+use batchloom_prefix_cache::{SavedId, Token};
 
 use super::{
     CostModel, SimError,
     attention::{Attention, Row},
-    chain::{self, Hash},
+    chain,
     clock::Load,
     device::{Device, User},
     layers::{self, Layers, Prefix},
@@ -61,7 +61,6 @@ pub struct SimWorker {
     transfers_begun: u64,
     /// Picks the entry of which a step verifies one page.
     turn: usize,
-    hashes: Vec<Hash>,
     sampled: Vec<Token>,
     #[cfg(feature = "cuda")]
     gpu: Option<(crate::cuda::Device, Vec<super::gpu::GpuTable>)>,
@@ -113,61 +112,76 @@ impl SimWorker {
         let no_row =
             SimError::NoMemory { request: entry.request, pool: PoolId::Row, id: entry.row.0 };
         let row = rows.get_mut(entry.row.as_usize()).ok_or(no_row)?;
-        Ok(Attention { device: device.as_mut().ok_or(SimError::OutOfOrder)?, row, user })
+        Ok(Attention {
+            device: device.as_mut().ok_or(SimError::OutOfOrder)?,
+            row,
+            user,
+            window_from: entry.window_from.as_usize(),
+        })
     }
 
-    /// Computes one entry. Its hashes and its tokens are left in `self.hashes` and `self.sampled`.
-    #[inline]
-    fn run(&mut self, batch: &Batch, entry: &Entry, window_from: usize) -> Result<Token, SimError> {
-        let Self { options, hashes, sampled, .. } = self;
+    /// Computes one entry, and leaves its tokens in `self.sampled`. With `is_hooked`, it also adds
+    /// its positions to those that the layers see.
+    #[inline(always)]
+    fn run(&mut self, batch: &Batch, entry: &Entry, is_hooked: bool) -> Result<(), SimError> {
+        let Self { options, sampled, .. } = self;
         let mut attention = Self::attention(&mut self.device, &mut self.rows, entry)?;
-        let (input, orders) = (batch.input(entry), batch.orders(entry));
+        let (mut input, orders) = (batch.input(entry), batch.orders(entry));
         if entry.admitted {
             attention.admit(batch.context(entry), input[0])?;
         }
-        let mut hash = attention.read_newest(entry, orders, window_from)?;
+        let before = attention.read_newest(entry, orders)?;
         if entry.admitted || options.thorough {
-            attention.verify_all(window_from)?;
+            attention.verify_all()?;
+        }
+        let pending = [attention.row.last_sampled];
+        if entry.work == Work::DecodePending {
+            input = &pending;
         }
 
-        hashes.clear();
         sampled.clear();
-        let valid = if entry.work == Work::Prefill {
-            hashes.extend(input.iter().map(|&token| {
-                hash = chain::extend(hash, token);
-                hash
-            }));
-            sampled.extend(entry.samples().then(|| chain::sample(hash, options.vocabulary)));
-            hashes.len()
-        } else {
-            let mut token =
-                if entry.work == Work::Decode { input[0] } else { attention.row.last_sampled };
+        let mut hash = attention.compute(input, orders)?;
+        if entry.samples() {
             loop {
-                hash = chain::extend(hash, token);
-                token = chain::sample(hash, options.vocabulary);
-                hashes.push(hash);
+                let token = chain::sample(hash, options.vocabulary);
+                attention.row.last_sampled = token;
                 sampled.push(token);
-                if hashes.len() == entry.len.as_usize()
-                    || chain::scramble(hash, u32::MAX) % 256 >= ACCEPTANCE
-                {
+                let drafts = entry.len.as_usize() + 1 - input.len() - sampled.len();
+                if drafts == 0 {
                     break;
+                } else if chain::scramble(hash, u32::MAX) % 256 >= ACCEPTANCE {
+                    break attention.compute_rejected(drafts, orders)?;
                 }
+                hash = attention.compute(&[token], orders)?;
             }
-            // Rejected drafts leave KV behind too.
-            hashes.resize(entry.len.as_usize(), !hash);
-            sampled.len()
-        };
-        attention.write(entry, orders, hashes, valid, window_from)?;
+        }
+        if let Some(slot) = entry.state {
+            attention.device.store(attention.user, SavedId::Exact(slot), hash)?;
+        }
         if attention.device.dimensions.layout.bigram {
             let following = input[1..].iter().chain(&entry.next).chain(&*sampled);
             attention
                 .write_drafts(entry.start.as_usize()..entry.end().as_usize(), following.copied());
         }
-        attention.row.last_sampled = sampled.last().copied().unwrap_or_default();
         if entry.next.is_none() && sampled.len() >= entry.outputs_left as usize {
-            attention.verify_all(window_from)?;
+            attention.verify_all()?;
         }
-        Ok(attention.row.first_token)
+        if is_hooked {
+            let drafts = sampled
+                .iter()
+                .take(sampled.len().saturating_sub(1))
+                .chain(iter::repeat(&Token::MAX));
+            let (first_token, mut hash) = (attention.row.first_token, before);
+            let mut prefix = |(position, &token)| {
+                hash = chain::extend(hash, token);
+                Prefix { hash, first_token, position }
+            };
+            let (prefixes, mut positions) =
+                (&mut self.layers.prefixes, entry.start.0..entry.end().0);
+            prefixes.extend(positions.by_ref().take(input.len()).zip(input).map(&mut prefix));
+            prefixes.extend(positions.zip(drafts).map(prefix));
+        }
+        Ok(())
     }
 
     /// Applies the batch's changes to the tables, and audits them if it asks for that.
@@ -188,7 +202,7 @@ impl SimWorker {
     }
 
     fn begin_transfer(&mut self, batch: &Batch, entry: &Entry) -> Result<(), SimError> {
-        self.run(batch, entry, entry.window_from.as_usize())?;
+        self.run(batch, entry, false)?;
         self.transfers_begun += 1;
         let fails = self
             .options
@@ -240,12 +254,8 @@ impl ModelWorker for SimWorker {
         let mut load = Load::default();
         self.layers.prefixes.clear();
         for entry in batch.entries() {
-            let first_token = self.run(batch, entry, 0)?;
+            self.run(batch, entry, is_hooked)?;
             output.push(&self.sampled);
-            if is_hooked {
-                let prefix = |(&hash, position)| Prefix { hash, first_token, position };
-                self.layers.prefixes.extend(self.hashes.iter().zip(entry.start.0..).map(prefix));
-            }
             *if entry.work == Work::Prefill { &mut load.prefill } else { &mut load.decode } +=
                 u64::from(entry.len.0);
             load.context += u64::from(entry.start.0);
@@ -280,8 +290,7 @@ impl ModelWorker for SimWorker {
         };
         // The KV was written when the transfer began, so this shows any reuse of its pages since.
         let (entry, end) = due.remove();
-        Self::attention(&mut self.device, &mut self.rows, &entry)?
-            .verify_all(entry.window_from.as_usize())?;
+        Self::attention(&mut self.device, &mut self.rows, &entry)?.verify_all()?;
         Ok(Some((entry.request, end)))
     }
 
