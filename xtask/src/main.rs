@@ -1,8 +1,10 @@
 //! The workspace's chores. `cargo xtask --help` lists them.
 
+mod bench;
 mod bundle;
 mod lint;
 mod models;
+mod package;
 mod ptx;
 mod scale;
 mod stand_in;
@@ -69,6 +71,21 @@ mod flags {
             cmd lint {}
             /// Run test, lint, scale and models --dense.
             cmd ci {}
+            /// Package each published crate, and install and use the packages outside the checkout.
+            cmd package {}
+            /// Time the libraries and the command, on small and large inputs.
+            cmd bench {
+                /// Only one of `libraries`, `command` and `peers`.
+                optional part: String
+                /// A trace for the modes and the peers, in blocks of 512 tokens.
+                optional --trace trace: PathBuf
+                /// The folder of the programs that time the peers. It adds the ratios to them.
+                optional --peers peers: PathBuf
+                /// The Python that has SGLang.
+                optional --python python: PathBuf
+                /// The Python that has Dynamo's simulator, if that is another.
+                optional --simulator-python simulator_python: PathBuf
+            }
             /// Make a folder that tests and times the kernels on a GPU machine without cargo.
             cmd gpu-bundle {}
         }
@@ -89,6 +106,8 @@ fn main() -> Result<()> {
         }
         XtaskCmd::Simulate(args) => test::simulation(workspace, args.seeds, args.from),
         XtaskCmd::Models(args) => models::check(workspace, args.references.as_deref(), args.dense),
+        XtaskCmd::Package(_) => package::check(workspace),
+        XtaskCmd::Bench(args) => bench::run(workspace, &args),
         XtaskCmd::Fmt(_) => lint::fmt(workspace),
         XtaskCmd::Clippy(_) => lint::clippy(workspace),
         XtaskCmd::Doc(_) => lint::doc(workspace),

@@ -24,7 +24,9 @@ pub(crate) struct Workspace {
 pub(crate) struct Package {
     pub(crate) name: String,
     pub(crate) folder: PathBuf,
+    pub(crate) version: String,
     pub(crate) is_library: bool,
+    pub(crate) is_published: bool,
 }
 
 impl Workspace {
@@ -36,6 +38,8 @@ impl Workspace {
             Ok(Package {
                 name: text(package, "name")?.into(),
                 folder: text(package, "manifest_path")?.trim_end_matches("Cargo.toml").into(),
+                version: text(package, "version")?.into(),
+                is_published: package["publish"].is_null(),
                 is_library: kinds.any(|kind| kind == "lib"),
             })
         };
@@ -101,7 +105,7 @@ impl Workspace {
     }
 }
 
-fn cargo() -> Command {
+pub(crate) fn cargo() -> Command {
     Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
 }
 

@@ -22,6 +22,9 @@ const MAX_SNAPSHOT_MIB: u64 = 256;
 const MAX_TABLE_ENTRIES: u64 = 1 << 28;
 
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  batchloom replay --snapshot state.json --snapshot-at 1000
+  batchloom audit state.json")]
 pub(crate) struct Args {
     /// A JSON snapshot, such as `replay --snapshot` writes; `-` is standard input
     snapshot: PathBuf,

@@ -16,13 +16,18 @@ mod trace;
 use std::{io, process::ExitCode};
 
 use anyhow::Context;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::output::Format;
 
+const EXAMPLES: &str = "Examples:
+  batchloom                                      replay the built-in chats
+  batchloom replay trace.jsonl --capacity 1M     replay your own trace
+  batchloom cache trace.jsonl --capacity 1M,4M   see what more memory would buy";
+
 /// The control plane of an LLM inference engine, run on traces and saved state.
 #[derive(Debug, Parser)]
-#[command(name = "batchloom", version)]
+#[command(name = "batchloom", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -48,6 +53,11 @@ enum Command {
     /// List graph buckets, and merge or validate batch limits
     Policy(policy::Args),
     Topk(topk::Args),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(batchloom completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
 }
 
 /// How a command that could read its input ended. Bad usage or input is an `Err`.
@@ -68,6 +78,11 @@ fn run(cli: Cli) -> anyhow::Result<Verdict> {
         Command::Cache(args) => cache::run(args, format),
         Command::Policy(args) => policy::run(args, format),
         Command::Topk(args) => topk::run(args, format),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "batchloom", &mut script);
+            output::print(String::from_utf8(script)?).map(|()| Verdict::Clean)
+        }
     }
 }
 

@@ -19,6 +19,9 @@ const STAGE_DEFAULTS: &str = "stage_defaults";
 const OVERRIDES: &str = "overrides";
 
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  batchloom policy buckets 256
+  batchloom policy validate limits.json")]
 pub(crate) struct Args {
     #[command(subcommand)]
     action: Action,

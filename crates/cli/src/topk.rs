@@ -23,6 +23,8 @@ const TABLE_VALUES: usize = 16;
 
 /// Read routed experts or indexer top-k out of a server's response
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Example:
+  batchloom topk decode response.json --layers 58 --k 8 --out experts.npy")]
 pub(crate) struct Args {
     #[command(subcommand)]
     action: Action,

@@ -15,6 +15,9 @@ use self::{score::Score, write::Engine};
 use crate::{Verdict, input, output::Format, size};
 
 #[derive(Debug, clap::Subcommand)]
+#[command(after_help = "Examples:
+  batchloom eplb plan load.pt --slots 288 --gpus 32 --nodes 4 --out placement.json
+  batchloom eplb score load.pt --slots 288 --gpus 32 --nodes 4 --placement placement.json")]
 pub(crate) enum Command {
     /// Place the experts for a recorded load, moving few of them if --previous is given
     Plan {
