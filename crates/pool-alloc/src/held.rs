@@ -7,7 +7,7 @@ use bytemuck::{cast, cast_slice};
 use crate::Kind;
 
 /// Tells one pool from another of the same kind.
-pub(crate) type Brand = u64;
+pub(crate) type Brand = u32;
 
 /// Ids taken from one [`Pool`](crate::Pool), in order.
 ///
@@ -16,6 +16,8 @@ pub(crate) type Brand = u64;
 #[must_use = "ids leak unless they go back through `Pool::free`"]
 pub struct Held<K> {
     pub(crate) ids: Vec<u32>,
+    /// This many of `ids` have been freed, and wait to be shifted out together.
+    front: u32,
     /// Meaningless while `ids` is empty: an empty handle suits any pool.
     pub(crate) brand: Brand,
     kind: PhantomData<K>,
@@ -32,25 +34,25 @@ pub struct Foreign<K: Kind>(
 impl<K: Kind> Held<K> {
     /// A handle that holds nothing.
     pub const fn new() -> Self {
-        Self { ids: Vec::new(), brand: 0, kind: PhantomData }
+        Self { ids: Vec::new(), front: 0, brand: 0, kind: PhantomData }
     }
 
     /// The ids.
     #[inline]
     pub fn ids(&self) -> &[K::Id] {
-        cast_slice(&self.ids)
+        cast_slice(self.raw())
     }
 
     /// The ids as plain numbers, for kernels and audits.
     #[inline]
     pub fn raw(&self) -> &[u32] {
-        &self.ids
+        &self.ids[self.front as usize..]
     }
 
     /// How many ids are held.
     #[inline]
     pub fn len(&self) -> K::Count {
-        cast(self.ids.len() as u32)
+        cast(self.ids.len() as u32 - self.front)
     }
 
     /// Whether nothing is held.
@@ -69,8 +71,9 @@ impl<K: Kind> Held<K> {
         match index::<K>(keep) {
             0 => mem::take(self),
             keep => {
-                let ids = self.ids.split_off(keep.min(self.ids.len()));
-                Self { ids, brand: self.brand, kind: PhantomData }
+                let ids = self.raw().get(keep..).unwrap_or_default().to_vec();
+                self.drop_back(ids.len());
+                Self { ids, front: 0, brand: self.brand, kind: PhantomData }
             }
         }
     }
@@ -85,11 +88,11 @@ impl<K: Kind> Held<K> {
     }
 
     /// Adds `other`'s ids at the end.
-    pub fn append(&mut self, mut other: Self) -> Result<(), Foreign<K>> {
+    pub fn append(&mut self, other: Self) -> Result<(), Foreign<K>> {
         if self.is_empty() {
             *self = other;
         } else if other.suits(self.brand) {
-            self.ids.append(&mut other.ids);
+            self.ids.extend_from_slice(other.raw());
         } else {
             return Err(Foreign(other));
         }
@@ -103,6 +106,27 @@ impl<K: Kind> Held<K> {
         }
     }
 
+    /// Forgets the first `count` ids. Shifting only once half are gone keeps that constant in time,
+    /// for a window that slides by one page in each step.
+    pub(crate) fn drop_front(&mut self, count: usize) {
+        self.front += count as u32;
+        if self.front as usize >= self.raw().len() {
+            self.shift();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn drop_back(&mut self, count: usize) {
+        self.ids.truncate(self.ids.len() - count);
+        if self.front > 0 {
+            self.drop_front(0);
+        }
+    }
+
+    fn shift(&mut self) {
+        self.ids.drain(..mem::take(&mut self.front) as usize);
+    }
+
     #[inline]
     pub(crate) fn suits(&self, brand: Brand) -> bool {
         self.is_empty() || self.brand == brand
@@ -112,6 +136,7 @@ impl<K: Kind> Held<K> {
     #[cfg(feature = "faults")]
     #[doc(hidden)]
     pub fn corrupt(&mut self) -> &mut Vec<u32> {
+        self.shift();
         &mut self.ids
     }
 }
@@ -129,6 +154,6 @@ impl<K: Kind> Default for Held<K> {
 
 impl<K: Kind> fmt::Debug for Held<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {:?}", K::POOL, self.ids)
+        write!(f, "{} {:?}", K::POOL, self.raw())
     }
 }

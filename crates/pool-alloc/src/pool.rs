@@ -2,7 +2,7 @@
 
 use std::{
     marker::PhantomData,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::atomic::{AtomicU32, Ordering},
 };
 
 use bytemuck::cast;
@@ -52,7 +52,7 @@ impl<K: Kind> Pool<K> {
     /// A pool on the caller's allocator.
     pub fn with_allocator(allocator: Box<dyn Allocator>) -> Self {
         // Brands are only compared for equality, so the counter cannot make ranks diverge.
-        static BRANDS: AtomicU64 = AtomicU64::new(1);
+        static BRANDS: AtomicU32 = AtomicU32::new(1);
         Self { allocator, brand: BRANDS.fetch_add(1, Ordering::Relaxed), kind: PhantomData }
     }
 
@@ -74,7 +74,7 @@ impl<K: Kind> Pool<K> {
     /// A number that no other pool in this process has.
     #[inline]
     pub fn identity(&self) -> u64 {
-        self.brand
+        self.brand.into()
     }
 
     /// Takes `count` ids, or none.
@@ -88,7 +88,7 @@ impl<K: Kind> Pool<K> {
         if !held.suits(self.brand) {
             return Err(AllocError::Foreign(K::POOL));
         }
-        Ok(self.take(index::<K>(total).saturating_sub(held.ids.len()) as u32, held)?)
+        Ok(self.take(index::<K>(total).saturating_sub(held.raw().len()) as u32, held)?)
     }
 
     fn take(&mut self, wanted: u32, into: &mut Held<K>) -> Result<(), Exhausted> {
@@ -117,9 +117,9 @@ impl<K: Kind> Pool<K> {
         if !held.suits(self.brand) {
             return Err(AllocError::Foreign(K::POOL));
         }
-        if keep < held.ids.len() {
-            self.allocator.free(&held.ids[keep..]);
-            held.ids.truncate(keep);
+        if keep < held.raw().len() {
+            self.allocator.free(&held.raw()[keep..]);
+            held.drop_back(held.raw().len() - keep);
         }
         Ok(())
     }
@@ -129,9 +129,9 @@ impl<K: Kind> Pool<K> {
         if !held.suits(self.brand) {
             return Err(AllocError::Foreign(K::POOL));
         }
-        let count = index::<K>(count).min(held.ids.len());
-        self.allocator.free(&held.ids[..count]);
-        held.ids.drain(..count);
+        let count = index::<K>(count).min(held.raw().len());
+        self.allocator.free(&held.raw()[..count]);
+        held.drop_front(count);
         Ok(())
     }
 

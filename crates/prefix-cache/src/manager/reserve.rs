@@ -121,7 +121,8 @@ impl KvManager {
         let own = pages.saturating_sub(sequence.prefix.pages());
         sequence.own.full.make_room(own);
         if let Some(window) = self.layout.window_pages() {
-            sequence.own.window.make_room(own.min(window + PageCount(2)));
+            // A handle shifts out the pages that have slid out only once they are half of it.
+            sequence.own.window.make_room(own.min(window + window + PageCount(4)));
         }
     }
 
