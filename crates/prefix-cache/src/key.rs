@@ -23,6 +23,13 @@ pub struct Namespace {
 }
 
 impl Namespace {
+    /// Whether invalidating this namespace can affect pages of `other`: it is `other` whatever its
+    /// `salt_from`, or it has no salt and `other` continues it.
+    pub fn includes(&self, other: &Self) -> bool {
+        (&self.adapter, self.weights) == (&other.adapter, other.weights)
+            && (self.salt == other.salt || (self.salt.is_none() && other.salt_from.0 > 0))
+    }
+
     /// Whether the salt covers any of the first `len` tokens.
     fn salts(&self, len: TokenCount) -> bool {
         self.salt.is_some() && self.salt_from < len

@@ -60,11 +60,13 @@ struct Span {
 /// A batch's arrays. Each method fills the front of a slice, and returns how much it filled.
 ///
 /// A batch with a [bucket](Batch::bucket) is padded to it with sequences in row 0 and page 0. A
-/// window table leaves out the pages before the window, and its lengths count from there.
+/// window table leaves out the pages before the window, and its lengths count from there. In a
+/// unified pool, the arrays name slabs instead of pages.
 #[derive(Debug, Clone, Copy)]
 pub struct KernelArrays<'a> {
     pub(crate) table: &'a PageTable,
     pub(crate) batch: &'a Batch,
+    pub(crate) part: u32,
 }
 
 type Filled = Result<usize, ArrayError>;
@@ -77,6 +79,13 @@ fn fill<T>(out: &mut [T], needed: usize, values: impl Iterator<Item = T>) -> Fil
 }
 
 impl<'a> KernelArrays<'a> {
+    /// In a unified pool, the arrays for the layers in this part of each page, from 0 up to the
+    /// pool's [weight](crate::Dimensions::slab_weights). Otherwise they are those of part 0.
+    #[must_use]
+    pub fn of_part(self, part: u32) -> Self {
+        Self { part, ..self }
+    }
+
     /// Sequences, with padding.
     pub fn sequences(&self) -> usize {
         self.batch.bucket().map_or(self.batch.entries().len(), |size| size as usize)
@@ -112,7 +121,8 @@ impl<'a> KernelArrays<'a> {
                 if position % dcp != self.table.dcp_rank {
                     return T::NO_SLOT;
                 }
-                T::from_index((row[(position / page) as usize].0 * page + position % page) / dcp)
+                let id = self.table.slabs.slab(row[(position / page) as usize].0, self.part);
+                T::from_index((id * page + position % page) / dcp)
             })
         });
         fill(out, self.tokens(), slots.chain(iter::repeat(T::NO_SLOT)))
@@ -176,7 +186,8 @@ impl<'a> KernelArrays<'a> {
     fn write_pages<T: KernelInt>(&self, span: Span, out: &mut [T]) {
         let pages = self.row_pages(span).unwrap_or_default();
         let (used, rest) = out.split_at_mut(pages.len());
-        iter::zip(used, pages).for_each(|(out, page)| *out = T::from_index(page.0));
+        iter::zip(used, pages)
+            .for_each(|(out, page)| *out = T::from_index(self.table.slabs.slab(page.0, self.part)));
         rest.fill(T::from_index(0));
     }
 

@@ -164,7 +164,8 @@ impl Batch {
         self.entries.first().is_some_and(|entry| entry.work != Work::Prefill)
     }
 
-    /// The size of the graph to replay. `None` means that the step runs without one.
+    /// The size of the graph to replay. `None` means that the step runs without one: it has a
+    /// prefill, is too large, or had no room to give every entry all its drafts.
     pub fn bucket(&self) -> Option<u32> {
         self.bucket
     }
@@ -248,7 +249,7 @@ pub struct StepOutput {
 
 impl StepOutput {
     /// Adds the next entry's tokens: none unless it [samples](Entry::samples), otherwise the
-    /// accepted drafts and one token more.
+    /// accepted drafts and one token more, up to [`outputs_left`](Entry::outputs_left) in all.
     #[inline]
     pub fn push(&mut self, tokens: &[Token]) {
         match tokens {

@@ -38,6 +38,8 @@ pub struct Dimensions {
     pub slabs: u32,
     /// In a unified pool, the slabs behind one id of each pool.
     pub slab_weights: PerPool,
+    /// In a unified pool for a model whose shape is known, the size of a slab. Otherwise 0.
+    pub slab_bytes: u64,
     /// `false` if no memory lies behind the full pool's ids.
     pub full_layers: bool,
     /// Ranks over which each context is spread.
@@ -78,8 +80,7 @@ fn fraction(key: &'static str, value: f64) -> Result<()> {
 
 /// The fewest pages that are a whole number of runs of `tokens`.
 fn stride(tokens: u32, page: PageSize) -> NonZeroU32 {
-    // The strides are powers of two, so the common factor is one too.
-    let pages = tokens >> tokens.trailing_zeros().min(page.get().trailing_zeros());
+    let pages = tokens / gcd(tokens, page.get());
     NonZeroU32::new(pages).unwrap_or(NonZeroU32::MIN)
 }
 
@@ -150,16 +151,19 @@ impl Dimensions {
             pools[PoolId::Checkpoint] = within("checkpoint_slots", slots, 1..=MAX_IDS)?;
         }
 
-        let (mut slabs, mut slab_weights) = (0, PerPool::default());
+        let (mut slabs, mut slab_weights, mut slab_bytes) = (0, PerPool::default(), 0);
         if settings.unified {
-            slab_weights = weights(settings, shape, pools, full_layers)?;
-            slabs = within("unified", pools.weighted(slab_weights), 1..=MAX_IDS).map_err(|_| {
-                let problem = format!("would need more than {MAX_IDS} slabs: use larger pages");
-                SettingsError { key: "unified", problem }
-            })?;
-            let most = MAX_TOKENS / page.get();
-            let share = |pool| slabs.checked_div(slab_weights[pool]).map(|ids| ids.min(most));
-            pools = PerPool::from_fn(|pool| share(pool).unwrap_or(pools[pool]));
+            (slabs, slab_weights, slab_bytes) =
+                cut_into_slabs(settings, shape, pools, full_layers)?;
+            let most = (MAX_TOKENS / page.get()).min(MAX_IDS);
+            let problem =
+                format_args!("needs from 1 to {most} slabs, but this capacity makes {slabs}");
+            require((1..=most).contains(&slabs), "unified", problem)?;
+            pools = PerPool::from_fn(|pool| {
+                slabs.checked_div(slab_weights[pool]).unwrap_or(pools[pool])
+            });
+            let has_room = PoolId::ALL.into_iter().all(|it| slab_weights[it] <= slabs);
+            require(has_room, "unified", "leaves no room for one entry of each pool")?;
         }
 
         let saves_take_slots = settings.cache && !settings.int8_checkpoints;
@@ -188,6 +192,7 @@ impl Dimensions {
             pools,
             slabs,
             slab_weights,
+            slab_bytes,
             full_layers,
             dcp,
             context_len: TokenCount(context_len),
@@ -228,6 +233,7 @@ impl Dimensions {
 
 /// Pages and state slots.
 fn sizes(settings: &Settings, model: &Model, full_layers: bool) -> Result<(u32, u32)> {
+    let most = (MAX_TOKENS / settings.dcp).min(MAX_IDS.saturating_mul(settings.page_size));
     let mut states = settings.state_slots;
     let mut tokens = settings.capacity.map(u64::from);
     if let Some(shape) = model.shape {
@@ -241,12 +247,19 @@ fn sizes(settings: &Settings, model: &Model, full_layers: bool) -> Result<(u32, 
         require(budget > 0.0, key, format_args!("is {:.0} bytes short of the weights", -budget))?;
         if shape.state_bytes > 0 {
             let bytes = shape.state_bytes as f64;
-            let fitting = (budget * STATE_RATIO / (1.0 + STATE_RATIO) / bytes) as u32;
+            // By default, each slot has two checkpoints. One is counted as half a state.
+            let checkpoints =
+                |slots: u32| match (settings.int8_checkpoints, settings.checkpoint_slots) {
+                    (false, _) => 0.0,
+                    (true, explicit) => explicit.map_or(f64::from(slots), |it| f64::from(it) / 2.0),
+                };
+            let share = budget * STATE_RATIO / (1.0 + STATE_RATIO) / bytes - checkpoints(0);
+            let fitting = (share / (1.0 + checkpoints(1) - checkpoints(0))) as u32;
             let slots =
                 if settings.cache { fitting.clamp(1, MAX_IDS) } else { settings.max_running };
             let slots = *states.get_or_insert(slots);
             let drafts = slots.min(settings.max_running) * settings.draft_tokens;
-            budget -= (f64::from(slots) + f64::from(drafts)) * bytes;
+            budget -= (f64::from(slots) + f64::from(drafts) + checkpoints(slots)) * bytes;
         }
         let ratio = if full_layers { settings.window_ratio } else { 1.0 };
         let token_bytes =
@@ -255,26 +268,27 @@ fn sizes(settings: &Settings, model: &Model, full_layers: bool) -> Result<(u32, 
         let fitting = (budget / token_bytes) as u64;
         let problem = "leaves no room for one page beside the weights and states";
         require(fitting >= settings.page_size.into(), key, problem)?;
-        tokens = Some(fitting.min(tokens.unwrap_or(u64::MAX)));
+        tokens = Some(fitting.min(tokens.unwrap_or(most.into())));
     }
     let has_states = model.shape.is_some_and(|shape| shape.state_bytes > 0);
     let unknown = "must be set, since the model's shape or memory is unknown";
     require(tokens.is_some(), "capacity", unknown)?;
     require(states.is_some() || !has_states, "state_slots", unknown)?;
 
-    let most = (MAX_TOKENS / settings.dcp).min(MAX_IDS.saturating_mul(settings.page_size));
     let tokens = within("capacity", tokens.unwrap_or(0), settings.page_size..=most)?;
     let states = states.map(|slots| within("state_slots", slots, 1..=MAX_IDS)).transpose()?;
     Ok((tokens / settings.page_size, states.unwrap_or(0)))
 }
 
-/// Slabs behind one id of each pool, where a slab is the smallest of their entries.
-fn weights(
+/// The slabs that the bytes of `pools` make, each pool's weight, and the bytes in one.
+///
+/// A slab is a page of the most layers into which both kinds of layer divide, so that none is wasted.
+fn cut_into_slabs(
     settings: &Settings,
     shape: Option<&ModelShape>,
     pools: PerPool,
     full_layers: bool,
-) -> Result<PerPool> {
+) -> Result<(u32, PerPool, u64)> {
     let page_bytes = |token_bytes: u64| token_bytes.saturating_mul(settings.page_size.into());
     let bytes = |pool| match pool {
         _ if pools[pool] == 0 => 0,
@@ -283,8 +297,20 @@ fn weights(
         PoolId::State => shape.map_or(PAGES_PER_STATE, |it| it.state_bytes),
         _ => 0,
     };
-    let sizes = || PoolId::ALL.into_iter().map(bytes).filter(|&bytes| bytes > 0);
-    require(sizes().count() > 1, "unified", "needs a second pool: set window or state_slots")?;
-    let slab = sizes().min().unwrap_or(1);
-    Ok(PerPool::from_fn(|pool| u32::try_from(bytes(pool).div_ceil(slab)).unwrap_or(u32::MAX)))
+    let sharing = PoolId::ALL.into_iter().filter(|&pool| bytes(pool) > 0).count();
+    require(sharing > 1, "unified", "needs a second pool: set window or state_slots")?;
+    let slab = shape
+        .map_or(1, |it| page_bytes(it.token_bytes(gcd(it.full_layers, it.window_layers))).max(1));
+    let sizes = PoolId::ALL.map(|pool| bytes(pool).saturating_mul(pools[pool].into()));
+    let narrow = |count: u64| count.try_into().unwrap_or(u32::MAX);
+    let slabs = narrow(sizes.into_iter().fold(0, u64::saturating_add) / slab);
+    Ok((
+        slabs,
+        PerPool::from_fn(|pool| narrow(bytes(pool).div_ceil(slab))),
+        shape.map_or(0, |_| slab),
+    ))
+}
+
+fn gcd(a: u32, b: u32) -> u32 {
+    if b == 0 { a } else { gcd(b, a % b) }
 }

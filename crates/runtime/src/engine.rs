@@ -55,12 +55,13 @@ impl<W: ModelWorker> Engine<W> {
     /// Launches the next step, and commits the oldest one unless another may overlap it. Take
     /// tokens and completions from the [runtime](Self::runtime_mut) afterwards.
     ///
-    /// Until this returns [`Progress::Idle`], the watchdog expects it to be called again. After a
+    /// After [`Progress::Working`], the watchdog expects another call. After a
     /// failure of the worker, the engine cannot go on.
     pub fn step(&mut self) -> Result<Progress, RuntimeError> {
         let progress = self.advance();
         match progress {
-            Ok(Progress::Working | Progress::Waiting) if !self.runtime.is_idle() => {}
+            // How long a transfer may take is for the transport to say, by failing it.
+            Ok(Progress::Working) if !self.runtime.is_idle() => {}
             _ => self.heartbeat.idle(),
         }
         progress
@@ -74,7 +75,6 @@ impl<W: ModelWorker> Engine<W> {
         {
             self.runtime.end_transfer(request, end, now)?;
             self.published = None;
-            self.heartbeat.feed();
         }
         match self.runtime.plan(&mut self.batch, now)? {
             Plan::Idle => return Ok(Progress::Idle),

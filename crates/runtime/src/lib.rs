@@ -17,6 +17,7 @@ mod request;
 mod scheduler;
 mod settings;
 pub mod sim;
+mod slabs;
 mod table;
 mod worker;
 
@@ -35,6 +36,7 @@ pub use request::{
 };
 pub use scheduler::{Parts, Plan, Runtime, Stats};
 pub use settings::{Capture, QueueOrder, Rebalancing, Settings, WorkerOptions};
+pub use slabs::SlabMap;
 pub use table::PageTable;
 pub use worker::{Hooks, ModelWorker, TransferEnd};
 

@@ -101,7 +101,7 @@ impl ModelShape {
         self.token_bytes(self.window_layers)
     }
 
-    fn token_bytes(&self, layers: u32) -> u64 {
+    pub(crate) fn token_bytes(&self, layers: u32) -> u64 {
         let elements = match self.attention {
             Attention::Gqa { kv_heads, key_dim, value_dim } => {
                 (u64::from(key_dim) + u64::from(value_dim)).saturating_mul(kv_heads.into())

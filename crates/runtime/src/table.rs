@@ -3,7 +3,7 @@
 use batchloom_invariants::Finding;
 use batchloom_pool_alloc::{PageId, PoolId, RowId};
 
-use crate::{Batch, Dimensions, KernelArrays, ownership::Auditor};
+use crate::{Batch, Dimensions, KernelArrays, SlabMap, ownership::Auditor};
 
 /// A worker's copy of one pool's page table, from which it fills its kernels' arrays.
 #[derive(Debug)]
@@ -13,19 +13,24 @@ pub struct PageTable {
     pub(crate) dcp_rank: u32,
     /// Rows grow with use, so a long context limit costs nothing.
     rows: Vec<Vec<PageId>>,
+    pub(crate) slabs: SlabMap,
     auditor: Auditor,
 }
 
 impl PageTable {
     /// The table of the full-attention layers.
     pub fn full(dimensions: &Dimensions) -> Self {
-        let (rows, auditor) = (Vec::new(), Auditor::default());
-        Self { pool: PoolId::Full, dimensions: *dimensions, dcp_rank: 0, rows, auditor }
+        Self::of(PoolId::Full, dimensions)
     }
 
     /// The table of the sliding-window layers.
     pub fn window(dimensions: &Dimensions) -> Self {
-        Self { pool: PoolId::Window, ..Self::full(dimensions) }
+        Self::of(PoolId::Window, dimensions)
+    }
+
+    fn of(pool: PoolId, dimensions: &Dimensions) -> Self {
+        let (slabs, auditor) = (SlabMap::new(dimensions, pool), Auditor::default());
+        Self { pool, dimensions: *dimensions, dcp_rank: 0, rows: Vec::new(), slabs, auditor }
     }
 
     /// Gives the arrays of one rank under decode context parallelism. Position `p` is on rank
@@ -37,6 +42,7 @@ impl PageTable {
 
     /// Applies the updates of `batch`. Call it for every batch, in order.
     pub fn apply(&mut self, batch: &Batch) {
+        self.slabs.apply(batch);
         for update in batch.table_updates().filter(|update| update.pool == self.pool) {
             if self.rows.len() <= update.row.as_usize() {
                 self.rows.resize_with(update.row.as_usize() + 1, Vec::new);
@@ -58,7 +64,7 @@ impl PageTable {
 
     /// The arrays for the forward pass of `batch`, the last one applied.
     pub fn arrays<'a>(&'a self, batch: &'a Batch) -> KernelArrays<'a> {
-        KernelArrays { table: self, batch }
+        KernelArrays { table: self, batch, part: 0 }
     }
 
     /// Audits this table, if `batch` has [claims](Batch::claims) on it. This is the CPU twin of the

@@ -58,6 +58,9 @@ impl Runtime {
             wanted: Wanted::new(request.rows_from, request.hidden_from),
             details: Box::new(details),
         });
+        if self.by_id.is_empty() {
+            self.ratio.reset();
+        }
         self.by_id.insert(id, job);
         self.queue.insert(job, &self.jobs[job]);
         self.stats.submitted += 1;

@@ -15,7 +15,8 @@ impl Runtime {
         batch: &mut Batch,
         now: Duration,
     ) -> Result<(), RuntimeError> {
-        while !self.decodes_fit() {
+        let is_roomy = self.has_room_for_whole_steps();
+        while !is_roomy && !self.decodes_fit() {
             if !self.in_flight.is_empty() || !batch.is_empty() || !self.relieve(now)? {
                 return Ok(());
             }
@@ -29,7 +30,11 @@ impl Runtime {
             let job = &mut self.jobs[id];
             let outputs_left = job.decodes_left();
             let Some(seat) = job.seat.as_mut().filter(|_| outputs_left > 0) else { continue };
-            let (start, len) = (seat.sequence.reserved(), TokenCount(step.min(outputs_left)));
+            // A graph needs entries of one length, so drafts go past the output's end if they can.
+            let start = seat.sequence.reserved();
+            let most =
+                if is_roomy { (self.dimensions.context_len - start).0 } else { outputs_left };
+            let len = TokenCount(step.min(most));
             let first_order = batch.orders.len();
             match self.memory.reserve(&mut seat.sequence, start + len, false, &mut batch.orders) {
                 // In a unified pool, a state saved for an earlier entry can take the last slabs.
@@ -65,16 +70,21 @@ impl Runtime {
         Ok(())
     }
 
-    fn decodes_fit(&self) -> bool {
-        let (kv, layout) = (&self.memory.kv, &self.dimensions.layout);
-        let step = self.dimensions.decode_tokens;
-        // With room for the worst case, there is no need to look at each request.
-        let most = layout.page.pages_for(TokenCount(step)).0 * self.running.len() as u32;
+    /// Whether even the worst case fits, so that there is no need to look at each request.
+    fn has_room_for_whole_steps(&self) -> bool {
+        let layout = &self.dimensions.layout;
+        let most = layout
+            .page
+            .pages_for(TokenCount(self.dimensions.decode_tokens))
+            .0
+            .saturating_mul(self.running.len() as u32);
         let mut worst = PerPool::only(PoolId::Full, most);
         worst[PoolId::Window] = layout.window.map_or(0, |_| most);
-        if kv.can_supply(worst).is_ok() {
-            return true;
-        }
+        self.memory.kv.can_supply(worst).is_ok()
+    }
+
+    fn decodes_fit(&self) -> bool {
+        let (kv, step) = (&self.memory.kv, self.dimensions.decode_tokens);
         let mut need = PerPool::default();
         let due =
             self.running.iter().map(|&id| &self.jobs[id]).filter(|job| job.decodes_left() > 0);

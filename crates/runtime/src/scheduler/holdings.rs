@@ -37,13 +37,12 @@ impl Books<'_> {
         self.running.iter().filter_map(|&id| self.jobs[id].seat.as_ref()).map(|seat| &seat.sequence)
     }
 
-    /// Each pool's counters. What sequences hold is recounted, so that a lost handle shows at once.
+    /// Each pool's counters. What requests hold is recounted, so that a lost handle shows at once.
     #[inline]
     pub(super) fn figures(&self, mut visit: impl FnMut(PoolFigures)) {
         let (kv, Dimensions { pools, slab_weights, .. }) = (&self.memory.kv, self.dimensions);
-        let (mut uncached, mut parked) = (PerPool::default(), PerPool::default());
+        let (mut uncached, parked) = (PerPool::default(), self.sessions.held);
         self.running().for_each(|sequence| uncached += sequence.owned());
-        self.sessions.parked.values().for_each(|(_, sequence)| parked += sequence.owned());
         let (cached, deferred) = (kv.cache().totals(), kv.deferred());
         let figures = |pool, total, available, term: &dyn Fn(PerPool) -> u32| PoolFigures {
             pool,

@@ -31,7 +31,7 @@ pub(crate) use self::holdings::kind;
 pub use self::{build::Parts, stats::Stats};
 use self::{
     holdings::Books,
-    job::{JobId, Jobs, Seat},
+    job::{Job, JobId, Jobs, Seat},
     memory::Memory,
     outlook::NewTokenRatio,
     queue::Queue,
@@ -116,7 +116,7 @@ impl Part {
     fn new(job: JobId, seat: &Seat, entry: &Entry) -> Self {
         let Entry { request, start, len, .. } = *entry;
         let is_prefill = entry.work == Work::Prefill;
-        let most = if is_prefill { entry.samples().into() } else { len.0 };
+        let most = if is_prefill { entry.samples().into() } else { len.0.min(entry.outputs_left) };
         Self { job, request, admission: seat.admission, start, len, most, is_prefill }
     }
 }
@@ -179,7 +179,9 @@ impl Runtime {
 
     fn launch(&mut self, batch: &mut Batch) -> Result<(), RuntimeError> {
         let requests = batch.entries.len() as u32;
-        if let Some(policy) = self.policy.as_ref().filter(|_| batch.is_decode()) {
+        let is_uniform =
+            batch.is_decode() && batch.token_count == requests * self.dimensions.decode_tokens;
+        if let Some(policy) = self.policy.as_ref().filter(|_| is_uniform) {
             batch.bucket = policy.bucket(requests).ok().map(|bucket| bucket.size);
         }
         mem::swap(&mut batch.changes, &mut self.memory.changes);
@@ -210,7 +212,6 @@ impl Runtime {
         if mem::replace(&mut self.audited_idle, true) {
             return Ok(());
         }
-        self.ratio.reset();
         self.count(0, 0);
         let checked = self.checker.idle(&self.figures, &books!(self));
         self.heed(checked)
@@ -286,9 +287,11 @@ impl Runtime {
     /// Makes one namespace, or all, unmatchable, as after an update of the weights. Running requests
     /// go on, but nothing of theirs is kept for others. Sessions keep their history and lose their KV.
     pub fn invalidate(&mut self, namespace: Option<&Namespace>) {
-        while self.sessions.release_oldest(&mut self.memory) {}
+        let is_stale = |other: &Namespace| namespace.is_none_or(|it| it.includes(other));
+        self.sessions.release_where(is_stale, &mut self.memory);
         for &id in &self.running {
-            self.jobs[id].seat.iter_mut().for_each(|seat| seat.resumable = false);
+            let Job { seat, text, .. } = &mut self.jobs[id];
+            seat.iter_mut().for_each(|seat| seat.resumable &= !is_stale(&text.namespace));
         }
         self.memory.kv.invalidate(namespace);
         self.blocked = false;

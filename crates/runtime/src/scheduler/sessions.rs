@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use batchloom_pool_alloc::TokenCount;
+use batchloom_pool_alloc::{PerPool, TokenCount};
 use batchloom_prefix_cache::{Namespace, Sequence};
 
 use super::{Runtime, job::Text, memory::Memory};
@@ -31,7 +31,7 @@ enum State {
 
 #[derive(Debug)]
 struct Session {
-    /// During a turn, the request has it.
+    /// During a turn, the request has its tokens and media.
     history: Text,
     state: State,
     /// Its key in `Sessions::parked`, unless its KV has been released since.
@@ -45,6 +45,8 @@ pub(super) struct Sessions {
     /// KV between turns, the oldest first.
     pub parked: BTreeMap<u64, (SessionId, Sequence)>,
     parkings: u64,
+    /// What they own in all, kept as a counter because they do not change between turns.
+    pub held: PerPool,
 }
 
 impl Sessions {
@@ -69,7 +71,8 @@ impl Sessions {
         if let State::IdleSince(since) = mem::replace(&mut session.state, State::InTurn) {
             self.idle.remove(&(since, id));
         }
-        let history = mem::take(&mut session.history);
+        let emptied = Text { namespace: namespace.clone(), ..Text::default() };
+        let history = mem::replace(&mut session.history, emptied);
         if history.namespace != *namespace {
             self.release(id, memory);
         }
@@ -98,12 +101,15 @@ impl Sessions {
 
     pub(super) fn park(&mut self, id: SessionId, sequence: Sequence) {
         self.parkings += 1;
+        self.held += sequence.owned();
         self.open.entry(id).and_modify(|session| session.parked = self.parkings);
         self.parked.insert(self.parkings, (id, sequence));
     }
 
     pub(super) fn unpark(&mut self, id: SessionId) -> Option<Sequence> {
-        self.parked.remove(&self.open.get(&id)?.parked).map(|(_, sequence)| sequence)
+        let (_, sequence) = self.parked.remove(&self.open.get(&id)?.parked)?;
+        self.held = self.held.saturating_sub(sequence.owned());
+        Some(sequence)
     }
 
     /// Gives up a session's KV, and says whether it had any. Its whole pages stay cached.
@@ -112,7 +118,19 @@ impl Sessions {
     }
 
     pub(super) fn release_oldest(&mut self, memory: &mut Memory) -> bool {
-        self.parked.pop_first().map(|(_, (_, sequence))| memory.release(sequence)).is_some()
+        let oldest = self.parked.first_key_value().map(|(_, &(id, _))| id);
+        oldest.is_some_and(|id| self.release(id, memory))
+    }
+
+    pub(super) fn release_where(
+        &mut self,
+        is_stale: impl Fn(&Namespace) -> bool,
+        memory: &mut Memory,
+    ) {
+        let ids = self.parked.values().map(|&(id, _)| id);
+        for id in Vec::from_iter(ids.filter(|id| is_stale(&self.open[id].history.namespace))) {
+            self.release(id, memory);
+        }
     }
 
     fn close(&mut self, id: SessionId, memory: &mut Memory) {

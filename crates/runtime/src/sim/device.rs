@@ -6,7 +6,7 @@ use batchloom_pool_alloc::{PoolId, RowId, TokenCount};
 use batchloom_prefix_cache::{SavedId, Token};
 
 use super::{SimError, chain::Hash};
-use crate::{Batch, Dimensions, PageTable, RequestId, int8};
+use crate::{Batch, Dimensions, PageTable, RequestId, SlabMap, int8};
 
 type Result<T> = std::result::Result<T, SimError>;
 
@@ -29,8 +29,7 @@ pub(super) struct Device {
     words: Vec<Hash>,
     /// Where each pool starts in `words`, unless slabs back it.
     starts: [usize; 3],
-    /// The slabs behind each id.
-    backing: [Vec<u32>; 3],
+    slabs: [SlabMap; 3],
     checkpoints: Vec<Checkpoint>,
     /// A draft model's KV for each full slot: the token that follows.
     drafts: Vec<Token>,
@@ -61,7 +60,8 @@ impl Device {
             page,
             words: zeroed(words)?,
             starts,
-            backing: <_>::default(),
+            slabs: [PoolId::Full, PoolId::Window, PoolId::State]
+                .map(|pool| SlabMap::new(dimensions, pool)),
             checkpoints: zeroed(ids(PoolId::Checkpoint))?,
             drafts: zeroed(if has_drafts { starts[1] } else { 0 })?,
         })
@@ -69,11 +69,7 @@ impl Device {
 
     pub(super) fn apply(&mut self, batch: &Batch) {
         self.tables.iter_mut().for_each(|table| table.apply(batch));
-        for (pool, id, slabs) in batch.bindings().filter(|it| it.1 <= self.dimensions.pools[it.0]) {
-            let (backing, first) = (&mut self.backing[pool as usize], id as usize * slabs.len());
-            backing.resize(backing.len().max(first + slabs.len()), 0);
-            backing[first..][..slabs.len()].copy_from_slice(slabs);
-        }
+        self.slabs.iter_mut().for_each(|slabs| slabs.apply(batch));
     }
 
     /// Where the `part`-th slab of an id begins in `words`, or without slabs, the id itself.
@@ -83,11 +79,9 @@ impl Device {
             _ if id == 0 || id > self.dimensions.pools[pool] => None,
             0 if pool == PoolId::State => Some(self.starts[2] + id as usize),
             0 => Some(self.starts[pool as usize] + id as usize * self.page),
-            weight => {
-                let slab =
-                    self.backing[pool as usize].get(id as usize * weight as usize + part as usize);
-                let slab = slab.filter(|slab| (1..=self.dimensions.slabs).contains(slab));
-                slab.map(|&slab| slab as usize * self.page)
+            _ => {
+                let slab = self.slabs[pool as usize].slab(id, part);
+                (1..=self.dimensions.slabs).contains(&slab).then_some(slab as usize * self.page)
             }
         };
         start.ok_or(SimError::NoMemory { request: user.request, pool, id })

@@ -149,7 +149,9 @@ impl SimWorker {
                 let drafts = entry.len.as_usize() + 1 - input.len() - sampled.len();
                 if drafts == 0 {
                     break;
-                } else if chain::scramble(hash, u32::MAX) % 256 >= ACCEPTANCE {
+                } else if sampled.len() == entry.outputs_left as usize
+                    || chain::scramble(hash, u32::MAX) % 256 >= ACCEPTANCE
+                {
                     break attention.compute_rejected(drafts, orders)?;
                 }
                 hash = attention.compute(&[token], orders)?;

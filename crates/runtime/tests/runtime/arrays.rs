@@ -85,6 +85,38 @@ fn a_window_table_leaves_out_what_has_slid_out() {
 }
 
 #[test]
+fn a_unified_pool_gives_slabs_in_place_of_pages() {
+    let attention = Attention::Mla { latent_rank: 1, rope_dim: 0 };
+    let shape = Some(ModelShape { window_layers: 3, ..ModelShape::new(2, attention, 1) });
+    let settings = Settings { window: Some(4), unified: true, ..pool(10, 4) };
+    let mut runtime =
+        Runtime::with(&settings, &Model { shape, ..Model::default() }, Parts::default()).unwrap();
+    let (mut batch, mut table) = (Batch::default(), PageTable::window(runtime.dimensions()));
+    runtime.submit(request(1, 0..5, 1), <_>::default()).unwrap();
+    assert_eq!(runtime.plan(&mut batch, <_>::default()).unwrap(), Plan::Step);
+    table.apply(&batch);
+    // The two full pages have slabs 1 to 4, and the two window pages 5 to 7 and 8 to 10.
+    assert_eq!(filled(|out| table.arrays(&batch).kv_indices(out)), [5, 8]);
+    assert_eq!(
+        filled(|out| table.arrays(&batch).of_part(2).slot_mapping(out)),
+        [28, 29, 30, 31, 40]
+    );
+}
+
+#[test]
+fn a_speculative_step_has_a_graph_only_if_its_entries_are_of_one_length() {
+    let mut rig = Rig::new(&Settings { draft_tokens: 3, context_len: Some(8), ..pool(16, 4) });
+    rig.runtime
+        .use_graphs(Stage::new(4).merge(&<_>::default()).unwrap().validate("model", 4).unwrap());
+    for (prompt, len, bucket) in [(0..4, 4, Some(1)), (10..16, 2, None)] {
+        rig.submit(request(prompt.start.into(), prompt, 2));
+        rig.step();
+        rig.step();
+        assert_eq!((rig.batch.token_count().0, rig.batch.bucket()), (len, bucket));
+    }
+}
+
+#[test]
 fn context_parallel_ranks_take_the_positions_in_turn() {
     let mut rig = Rig::new(&Settings { dcp: 2, ..pool(4, 2) });
     rig.submit(request(1, 0..5, 1));

@@ -52,6 +52,44 @@ fn pools_follow_from_the_shape_and_the_memory() {
 }
 
 #[test]
+fn no_mode_takes_more_than_the_budget() {
+    let hybrid = ModelShape { full_layers: 16, window_layers: 20, ..ModelShape::new(0, GQA, 2) };
+    let unified = Settings { window: Some(128), unified: true, ..Settings::default() };
+    // A slab is a page of 4 layers, or 1 MiB. A full page takes 4, and a window page 5.
+    let slabs = 44 * 1024 - 3;
+    assert_eq!(sized(hybrid, unified), Ok([slabs / 4, slabs / 5, 0]));
+    // 10 states, and 20 checkpoints of half their size.
+    let mamba = ModelShape { state_bytes: GIB, ..ModelShape::new(32, GQA, 2) };
+    assert_eq!(
+        sized(mamba, Settings { int8_checkpoints: true, ..Settings::default() }),
+        Ok([24 * 128, 0, 10])
+    );
+    let tiny = ModelShape::new(1, Attention::Mla { latent_rank: 1, rope_dim: 0 }, 1);
+    assert_eq!(sized(tiny, Settings::default()), Ok([1 << 24, 0, 0]));
+}
+
+#[test]
+fn waiting_for_a_transfer_is_no_stall() {
+    let (report, alarms) = mpsc::channel();
+    let (tick, ticks) = mpsc::sync_channel(0);
+    let watchdog = WatchdogConfig { hard_timeout_s: 0.01, ..WatchdogConfig::default() };
+    let settings = Settings { watchdog, remote_prefill: true, ..pool(8, 4) };
+    // The watchdog gets no time until the test hands it one.
+    let bootstrap = Bootstrap::new(&settings).watchdog(|watchdog| {
+        watchdog
+            .with_clock(move || ticks.recv().unwrap_or_default())
+            .with_action(move |_| report.send(()).unwrap())
+    });
+    let mut engine = bootstrap.start(|_, _| Ok(SimWorker::default())).unwrap();
+    engine.submit(request(1, 0..5, 1)).unwrap();
+    while engine.step().unwrap() != Progress::Waiting {}
+    (0..4).for_each(|hours| tick.send(Duration::from_secs(3600 * hours)).unwrap());
+    drop(tick);
+    drop(engine);
+    assert_eq!(alarms.try_iter().count(), 0);
+}
+
+#[test]
 fn what_cannot_work_is_refused_by_the_name_of_its_setting() {
     let base = || pool(8, 4);
     let worker = WorkerOptions { total_memory_fraction: Some(0.1), ..<_>::default() };

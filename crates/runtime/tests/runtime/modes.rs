@@ -89,6 +89,21 @@ fn a_session_keeps_no_kv_from_before_an_invalidation() {
 }
 
 #[test]
+fn invalidating_one_namespace_leaves_other_tenants_sessions_alone() {
+    let mut rig = with_sessions(&Settings { cache: false, ..pool(16, 4) });
+    let namespace = |session: u64| prefix_cache::Namespace {
+        salt: Some(session.to_string().into()),
+        ..<_>::default()
+    };
+    let salted =
+        |session, id| Request { namespace: namespace(session), ..turn(session, id, 0..7, 1) };
+    (0..2).for_each(|session| rig.submit(salted(session, session)));
+    rig.drain();
+    rig.runtime.invalidate(Some(&namespace(0)));
+    assert_eq!([0, 1].map(|session| rig.serve(salted(session, 2 + session)).hit_tokens.0), [0, 7]);
+}
+
+#[test]
 fn f28_waiting_requests_and_idle_sessions_that_hold_states_are_no_finding() {
     let mut rig = with_sessions(&Settings { state_slots: Some(6), ..pool(16, 64) });
     rig.serve(turn(0, 1, 0..100, 2));

@@ -9,7 +9,7 @@ use std::{
 };
 
 use batchloom_runtime::{
-    pool_alloc::TokenCount,
+    pool_alloc::{PerPool, PoolId, TokenCount},
     prefix_cache::{Eviction, Namespace, Token},
     sim::{self, SimOptions, SimWorker},
     *,
@@ -189,7 +189,21 @@ impl Simulation {
                 assert!(self.pending.values().any(|it| it.session == session))
             }
             Err(Refusal::QueueFull(len)) => assert!(len >= self.settings.max_waiting.unwrap()),
-            Err(Refusal::TooLarge { .. } | Refusal::TooManySlabs { .. }) => {}
+            Err(Refusal::TooLarge { .. } | Refusal::TooManySlabs { .. }) => {
+                // Whatever is refused would not fit with all its pages in every pool.
+                let Dimensions { layout, pools, slabs, slab_weights, .. } =
+                    *self.engine.runtime().dimensions();
+                let positions = expected.prompt.len() as u32 + expected.outputs.saturating_sub(1);
+                let pages = layout.page.pages_for(TokenCount(positions)).0;
+                let need = PerPool::from_fn(|pool| {
+                    pools[pool].min(1)
+                        * if matches!(pool, PoolId::Full | PoolId::Window) { pages } else { 1 }
+                });
+                assert!(
+                    !need.saturating_sub(pools).is_zero()
+                        || need.weighted(slab_weights) > slabs.into()
+                );
+            }
             Err(refusal) => panic!("{refusal}"),
         }
     }
