@@ -66,6 +66,7 @@ struct Decoded {
 
 pub(crate) fn run(args: Args, format: Format) -> Result<Verdict> {
     let Action::Decode(args) = args.action;
+    output::check_files(&args.out, [&args.file])?;
     let text = input::read_text(&args.file, LIMIT_MIB)?;
     let (field, arrays) = decode_all(&args, &text)
         .with_context(|| format!("cannot decode {}", input::name(&args.file)))?;

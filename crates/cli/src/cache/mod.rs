@@ -105,6 +105,7 @@ pub(crate) fn run(args: Args, format: Format) -> Result<Verdict> {
         let fits = capacity >= page.get().into();
         ensure!(fits, "--capacity {capacity} is less than one page of --page-size {page}");
     }
+    output::check_files(&args.html, &args.trace.trace)?;
     let trace = args.trace.load()?;
     let prompts = Prompts::new(&trace)?;
     let policies = |&capacity| args.eviction.iter().map(move |&policy| (capacity, policy));

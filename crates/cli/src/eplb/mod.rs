@@ -7,12 +7,16 @@ mod write;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use batchloom_eplb::{Error, Gpu, Load, Placement, Topology};
 use tracing::warn;
 
 use self::{score::Score, write::Engine};
-use crate::{Verdict, input, output::Format, size};
+use crate::{
+    Verdict, input,
+    output::{self, Format},
+    size,
+};
 
 #[derive(Debug, clap::Subcommand)]
 #[command(after_help = "Examples:
@@ -117,36 +121,29 @@ impl Common {
         Ok((load, previous))
     }
 
-    /// Refuses a page that would replace the load or one of the placements.
-    fn check_page(&self, placement: &Path) -> Result<()> {
-        let others = [&self.load, &self.previous, placement];
-        self.html.iter().try_for_each(|html| check_apart("--html", html, &others))
-    }
-
     fn write_page(&self, score: &Score<'_>) -> Result<()> {
         self.html.iter().try_for_each(|path| score.write_page(path, &input::name(&self.load)))
     }
 }
 
-fn check_apart(flag: &str, output: &Path, others: &[&Path]) -> Result<()> {
-    let resolve = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    let clash = others.iter().any(|other| resolve(other) == resolve(output));
-    ensure!(!clash, "{flag} would overwrite {}, which is also another argument", output.display());
-    Ok(())
-}
-
 pub(crate) fn run(command: Command, format: Format) -> Result<Verdict> {
     match command {
-        Command::Plan { common, max_moves, out } => plan(&common, max_moves, &out, format),
-        Command::Score { common, placement } => score(&common, &placement, format),
+        Command::Plan { common, max_moves, out } => {
+            // A new plan may replace the previous one, but the page may not.
+            output::check_files(common.html.iter().chain([&out]), [&common.load])?;
+            output::check_files(&common.html, [&common.previous])?;
+            plan(&common, max_moves, &out, format)
+        }
+        Command::Score { common, placement } => {
+            output::check_files(&common.html, [&common.load, &common.previous, &placement])?;
+            score(&common, &placement, format)
+        }
     }
 }
 
 fn plan(args: &Common, budget: Option<Budget>, out: &Path, format: Format) -> Result<Verdict> {
     let topology = args.topology()?;
     let engine = Engine::of(out, &topology)?;
-    check_apart("--out", out, &[&args.load])?;
-    args.check_page(out)?;
     let (load, previous) = args.read(&topology)?;
     let placement = if let Some(previous) = &previous {
         let slots = load.busy_layers().count() * topology.slots();
@@ -176,11 +173,10 @@ fn plan(args: &Common, budget: Option<Budget>, out: &Path, format: Format) -> Re
 
 fn score(args: &Common, path: &Path, format: Format) -> Result<Verdict> {
     let topology = args.topology()?;
-    args.check_page(path)?;
     let (load, previous) = args.read(&topology)?;
     let placement = match read::placement(path, &load, &topology, &args.dead()) {
         Err(error) if matches!(error.downcast_ref(), Some(Error::Unserved { .. })) => {
-            eprintln!("{error:#}");
+            output::note(format_args!("{error:#}"));
             return Ok(Verdict::Finding);
         }
         result => result?,
@@ -189,7 +185,10 @@ fn score(args: &Common, path: &Path, format: Format) -> Result<Verdict> {
     args.write_page(&score)?;
     score.print(format)?;
     if score.after.spilled > 0 && !placement.topology().has_dead() {
-        eprintln!("{} experts are outside their group's node", score.after.spilled);
+        output::note(format_args!(
+            "{} experts are outside their group's node",
+            score.after.spilled
+        ));
         return Ok(Verdict::Finding);
     }
     Ok(Verdict::Clean)

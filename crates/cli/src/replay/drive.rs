@@ -65,17 +65,15 @@ impl Replay<'_> {
                 self.outcomes.completed(completion)?;
                 bar.inc(1);
             }
-            if progress != Progress::Working {
+            // A lull takes no real time here, so the audit of an idle engine is left to the last.
+            let is_lull = self.engine.runtime().is_idle() && self.arrivals.next_time().is_some();
+            if progress != Progress::Working || is_lull {
                 let sim = &mut self.engine.worker_mut().sim;
-                match (
-                    self.arrivals.next_time().into_iter().chain(sim.next_transfer()).min(),
-                    progress,
-                ) {
-                    (None, Progress::Idle) => return Ok(()),
-                    (next, _) => {
-                        sim.sleep_until(next.context("the runtime waits, but for nothing")?)
-                    }
+                let next = self.arrivals.next_time().into_iter().chain(sim.next_transfer()).min();
+                if next.is_none() && progress == Progress::Idle {
+                    return Ok(());
                 }
+                sim.sleep_until(next.context("the runtime waits, but for nothing")?);
             }
             if let Some(pace) = self.pace {
                 let _declared = self.engine.pauser().pause();

@@ -12,7 +12,7 @@ mod page;
 mod report;
 mod timeline;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, path::Path};
 
 use anyhow::{Result, anyhow, ensure};
 use batchloom_runtime::{
@@ -41,18 +41,19 @@ const DEFAULT_CAPACITY: u32 = 4 << 20;
 const STATE_SLOTS_PER_REQUEST: u32 = 4;
 
 pub(crate) fn run(args: Args, format: Format) -> Result<Verdict> {
+    let Files { requests, html, snapshot, .. } = &args.files;
+    output::check_files(
+        [requests, html, snapshot].into_iter().flatten(),
+        args.trace.trace.iter().chain(&args.config),
+    )?;
     let mut config = args.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
     let flagged = args.flags.apply(&mut config.settings);
     config.device = args.device.unwrap_or(config.device);
     let trace = args.trace.load()?;
     fill_in(&mut config, &trace);
 
-    // A setting is named as the user wrote it.
-    let name_setting = |SettingsError { key, problem }: &SettingsError| match &args.config {
-        Some(path) if !flagged.contains(key) => anyhow!("{}: {key} {problem}", input::name(path)),
-        _ => anyhow!("--{} {problem}", key.replace('_', "-")),
-    };
-    let (engine, device) = start(&config, &name_setting)?;
+    let (engine, device) =
+        start(&config, &|error| explain(error, args.config.as_deref(), &flagged))?;
     let capture = config.settings.capture;
     let mut replay = Replay {
         engine,
@@ -65,7 +66,7 @@ pub(crate) fn run(args: Args, format: Format) -> Result<Verdict> {
     };
     let finding = replay.run().err();
     if let Some(finding) = &finding {
-        eprintln!("{finding:#}");
+        output::note(format_args!("{finding:#}"));
     } else if let Some(step) = replay.snapshot_at {
         let steps = replay.engine.runtime().stats().steps;
         ensure!(
@@ -93,11 +94,13 @@ pub(crate) fn run(args: Args, format: Format) -> Result<Verdict> {
 fn fill_in(config: &mut Config, trace: &Trace) {
     let settings = &mut config.settings;
     if config.worker.sizing.is_none() {
-        settings.capacity.get_or_insert(DEFAULT_CAPACITY);
-        if settings.int8_checkpoints || (settings.unified && settings.window.is_none()) {
-            settings
-                .state_slots
-                .get_or_insert(settings.max_running.saturating_mul(STATE_SLOTS_PER_REQUEST));
+        let pages = *settings.capacity.get_or_insert(DEFAULT_CAPACITY) / settings.page_size.max(1);
+        let slots = settings.max_running.saturating_mul(STATE_SLOTS_PER_REQUEST);
+        if settings.unified && settings.window.is_none() {
+            // Their bytes join the budget, so they must not dwarf a small capacity.
+            settings.state_slots.get_or_insert(slots.min(pages / 16).max(STATE_SLOTS_PER_REQUEST));
+        } else if settings.int8_checkpoints {
+            settings.state_slots.get_or_insert(slots);
         }
     }
     if trace.built_in {
@@ -116,19 +119,28 @@ fn fill_in(config: &mut Config, trace: &Trace) {
     settings.context_len.get_or_insert(lengths.fold(1, u32::max));
 }
 
+/// Names a bad setting as the user wrote it. `flagged` are the keys that flags have set.
+fn explain(error: BootstrapError, config: Option<&Path>, flagged: &[&str]) -> anyhow::Error {
+    let error = match error {
+        BootstrapError::Worker(cause) => anyhow::Error::from_boxed(cause),
+        BootstrapError::Settings(error) => error.into(),
+        error => error.into(),
+    };
+    match (error.downcast_ref(), config) {
+        (Some(SettingsError { key, problem }), _) if config.is_none() || flagged.contains(key) => {
+            anyhow!("--{} {problem}", key.replace('_', "-"))
+        }
+        (_, Some(path)) => error.context(input::name(path).into_owned()),
+        (_, None) => error,
+    }
+}
+
 /// The engine, and the name of the device that audits its page table.
 fn start(
     config: &Config,
-    name_setting: &dyn Fn(&SettingsError) -> anyhow::Error,
+    explain: &dyn Fn(BootstrapError) -> anyhow::Error,
 ) -> Result<(Engine<Metered>, String)> {
     let on = |sim| Bootstrap::new(&config.settings).start(|_, _| Ok(Metered::new(sim)));
-    let explain = |error| match error {
-        BootstrapError::Settings(error) => name_setting(&error),
-        BootstrapError::Worker(ref cause) if let Some(error) = cause.downcast_ref() => {
-            name_setting(error)
-        }
-        error => error.into(),
-    };
     // On the CPU first, so that a bad setting is not blamed on the GPU.
     let on_cpu = on(SimWorker::new(config.worker)).map_err(explain)?;
     let on_gpu = config.device.on_gpu(|gpu| {

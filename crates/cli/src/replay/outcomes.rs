@@ -73,8 +73,12 @@ impl<'a> Outcomes<'a> {
     }
 
     pub(super) fn refused(&mut self, index: usize, refusal: &Refusal) {
-        (self.all[index].status, self.all[index].reason) =
-            (Status::Refused, Some(refusal.to_string()));
+        let reason = match refusal {
+            // A replay opens each session before its first turn, and closes it after its last.
+            Refusal::NoSession(_) => "its session has timed out".into(),
+            refusal => refusal.to_string(),
+        };
+        (self.all[index].status, self.all[index].reason) = (Status::Refused, Some(reason));
     }
 
     pub(super) fn completed(&mut self, completion: Completion) -> Result<()> {

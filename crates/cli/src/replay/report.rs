@@ -165,7 +165,12 @@ impl Report {
         }
         for pool in &self.pools {
             row(
-                &format!("{} pool in use, mean / peak", pool.pool),
+                &format!(
+                    "{} pool of {} {}s, mean / peak use",
+                    pool.pool,
+                    grouped(pool.total.into()),
+                    pool.pool.unit()
+                ),
                 format!("{} / {}", percent(pool.mean), percent(pool.peak)),
             );
         }

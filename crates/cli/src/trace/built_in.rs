@@ -7,6 +7,7 @@ use batchloom_pool_alloc::{PageSize, TokenCount};
 use super::{TracePrompt, TraceRequest};
 
 const CHATS: u64 = 640;
+const CHATS_PER_TREND: u64 = 160;
 const CHAT_GAP_MILLIS: u64 = 500;
 const BLOCK: PageSize = PageSize::new(64).unwrap();
 const SYSTEM_PROMPT_BLOCKS: [u32; 6] = [12, 32, 8, 20, 48, 4];
@@ -33,10 +34,11 @@ pub(super) fn chats() -> Vec<TraceRequest> {
     let mut requests = Vec::new();
     for chat in 0..CHATS {
         let mut millis = chat * CHAT_GAP_MILLIS + u64::from(dice.roll(0..2000));
-        // The lesser of two rolls makes the first system prompts the most popular.
+        // The lesser of two rolls favours the first system prompts, and the first moves on with time.
         let choices = 0..system_prompts.len() as u32;
         let system = dice.roll(choices.clone()).min(dice.roll(choices));
-        let mut history: Vec<u32> = system_prompts[system as usize].clone().collect();
+        let system = (system as usize + (chat / CHATS_PER_TREND) as usize) % system_prompts.len();
+        let mut history: Vec<u32> = system_prompts[system].clone().collect();
         for _turn in 0..dice.roll(1..8) {
             let pastes_a_document = dice.roll(0..5) == 0;
             history.extend(new_blocks(dice.roll(if pastes_a_document { 40..120 } else { 1..16 })));

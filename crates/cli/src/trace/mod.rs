@@ -21,7 +21,7 @@ const MAX_FILE_MIB: u64 = 1024;
 #[derive(Debug, Clone, clap::Args)]
 pub(crate) struct TraceArgs {
     /// Requests as JSON Lines, or `-` for standard input [default: built-in multi-turn chats]
-    trace: Option<PathBuf>,
+    pub trace: Option<PathBuf>,
     /// Prompt tokens that each of the trace's `hash_ids` stands for
     #[arg(long, value_name = "TOKENS", default_value = "512", value_parser = size::parse_page_size)]
     trace_block: PageSize,

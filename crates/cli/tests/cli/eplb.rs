@@ -236,11 +236,15 @@ fn impossible_topologies_and_clashing_files_are_refused() {
         (&format!("{SMALL} --dead-gpu 2"), "there is no GPU 2"),
         (&format!("{SMALL} --dead-gpu 0"), "4 experts do not fit in 3 slots"),
         (&format!("{SMALL} --max-moves 101%"), "from 0% to 100%"),
-        (&format!("{SMALL} --html p.json"), "--html would overwrite"),
+        (&format!("{SMALL} --html p.json"), "it is an input, or another output"),
     ] {
         folder.fails(&format!("plan load.json {flags} --out p.json"), 2, cause);
     }
-    folder.fails(&format!("plan load.json {SMALL} --out ./load.json"), 2, "--out would overwrite");
+    folder.fails(
+        &format!("plan load.json {SMALL} --out ./load.json"),
+        2,
+        "it is an input, or another output",
+    );
     assert!(!folder.0.path().join("p.json").exists());
 }
 

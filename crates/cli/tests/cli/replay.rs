@@ -101,6 +101,53 @@ fn no_setting_changes_the_output_and_each_mechanism_fires() {
         assert!(report[fired].as_u64().unwrap() > 0, "{flags}: no {fired}");
     }
     assert_eq!(folder.report("--no-cache")["hit_tokens"], 0);
+
+    let peak_ids = |flags: &str, name: &str| {
+        let report = folder.report(flags);
+        let pool =
+            report["pools"].as_array().unwrap().iter().find(|it| it["pool"] == name).unwrap();
+        pool["peak"].as_f64().unwrap() * pool["total"].as_f64().unwrap()
+    };
+    let full = peak_ids("", "full");
+    assert!(peak_ids("--window 100", "window") < 0.8 * full);
+    assert!(peak_ids("--dcp 2", "full") < 0.8 * full);
+    assert!(peak_ids("--unified", "slabs") > full);
+    assert!(peak_ids("--int8-checkpoints", "checkpoint") > 0.0);
+}
+
+#[cfg(unix)]
+#[test]
+fn an_output_goes_through_a_link_or_a_pipe_and_never_over_an_input() {
+    use std::os::unix::fs::{FileTypeExt, symlink};
+
+    let folder = Folder::chats();
+    let path = |name| folder.0.path().join(name);
+    folder.write("real", "stale");
+    symlink("real", path("link")).unwrap();
+    assert!(Command::new("mkfifo").arg(path("pipe")).status().unwrap().success());
+    let pipe = path("pipe");
+    let reader = std::thread::spawn(|| fs::read_to_string(pipe).unwrap());
+    folder.report("--requests link --snapshot pipe");
+    assert!(path("link").is_symlink() && fs::metadata(path("pipe")).unwrap().file_type().is_fifo());
+    assert!(folder.lines("real").len() == 40 && reader.join().unwrap().contains("free"));
+
+    let printed = folder.run_as(batchloom(), "--requests -").stdout;
+    assert_eq!(printed.iter().filter(|&&byte| byte == b'\n').count(), 41);
+    for flags in
+        ["--requests ./trace.jsonl", "--html link --requests real", "--html no/folder", "--html ."]
+    {
+        assert!(folder.refusal(flags).contains("cannot write"));
+    }
+    assert_eq!(folder.lines("trace.jsonl").len(), 40);
+}
+
+#[test]
+fn a_closed_standard_error_changes_no_exit_code() {
+    for (flags, code) in [("--capacity 256", 0), ("--capacity 0", 2)] {
+        let mut command = batchloom();
+        command.stderr(std::io::pipe().unwrap().1);
+        assert_eq!(Folder::chats().run_as(command, flags).status.code(), Some(code));
+    }
 }
 
 #[test]
@@ -176,6 +223,7 @@ fn a_bad_setting_is_named_as_it_was_written() {
         ("chunk = 1.5", "chunk: invalid type"),
         ("[memory]\ndevice_gib = 8", "[model] and [memory]"),
         ("[graphs]\ncuda_graph_max_bs = 2000000000", "1048576"),
+        ("[watchdog]\nhard_timeout_s = -1", "engine.toml: "),
         ("\nchunk =", "line 2"),
     ] {
         folder.write("engine.toml", config);
