@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use super::{
     RadixCache,
-    node::{Node, NodeId, Part},
+    node::{Node, NodeId, Part, PerPart},
 };
 use crate::BrokenTree;
 
@@ -16,14 +16,19 @@ impl<S: BuildHasher> RadixCache<S> {
         };
         // For each node, its children and the path locks that pass through them.
         let mut below = vec![(0u32, 0u64); self.nodes.bound()];
+        let mut eligible = PerPart::<usize>::default();
+        let mut edges = Vec::with_capacity(self.nodes.bound());
         for (id, node) in self.nodes.iter() {
             self.fault_in(id, node).map_or(Ok(()), |what| require(id, false, what))?;
+            Part::ALL.into_iter().for_each(|it| eligible[it] += usize::from(node.is_candidate(it)));
             node.salt.into_iter().for_each(|root| below[root.index()].0 += 1);
             if let Some(parent) = node.parent {
                 below[parent.index()].0 += 1;
                 below[parent.index()].1 += u64::from(node.locks[Part::Pages]);
+                edges.push((id, node, parent));
             }
         }
+        self.check_edges(&edges)?;
         for (id, node) in self.nodes.iter() {
             let (children, locks) = below[id.index()];
             require(id, children == node.children, "its count of children is wrong")?;
@@ -35,11 +40,31 @@ impl<S: BuildHasher> RadixCache<S> {
         }
         for part in Part::ALL {
             let first = self.candidates[part].first(&[]);
-            let eligible = self.nodes.iter().filter(|(_, node)| node.is_candidate(part)).count();
-            let sound = self.candidates[part].count() == Some(eligible);
+            let sound = self.candidates[part].count() == Some(eligible[part]);
             require(first.unwrap_or(NodeId(0)), sound, "the eviction order is corrupt")?;
         }
         Ok(())
+    }
+
+    /// In a large tree, each node's tokens and its edge miss the CPU's caches. Short loops let many
+    /// of those misses overlap.
+    fn check_edges(&self, edges: &[(NodeId, &Node, NodeId)]) -> Result<(), BrokenTree> {
+        const TOKENS_PER_LINE: usize = 16;
+        let lost = edges.chunks(64).find_map(|edges| {
+            for (_, node, _) in edges {
+                let first_page = node.tokens[..self.key_len(1)].iter().step_by(TOKENS_PER_LINE);
+                std::hint::black_box(first_page.fold(0, |any, token| any | token));
+            }
+            let unfiled = |&&(id, node, _): &&(_, &Node, _)| {
+                self.edges.find(node.hash, |edge| edge.child == id).is_none()
+            };
+            let misfiled = |&&(_, node, parent): &&(_, &Node, _)| {
+                self.edge_hash(parent, &node.tokens, node.media.iter(), node.salt) != node.hash
+            };
+            edges.iter().find(unfiled).or_else(|| edges.iter().find(misfiled))
+        });
+        let what = "its parent cannot find it by its first page";
+        lost.map_or(Ok(()), |(id, ..)| Err(BrokenTree { node: id.0, what }))
     }
 
     fn fault_in(&self, id: NodeId, node: &Node) -> Option<&'static str> {
@@ -61,10 +86,7 @@ impl<S: BuildHasher> RadixCache<S> {
         if node.pages.is_empty() || node.tokens.len() != self.key_len(node.len()) {
             return Some("its tokens are not a whole number of pages, one or more");
         }
-        let hash = self.edge_hash(parent_id, &node.tokens, node.media.iter(), node.salt);
-        if hash != node.hash || self.edges.find(hash, |edge| edge.child == id).is_none() {
-            Some("its parent cannot find it by its first page")
-        } else if node.salt.is_some_and(|root| self.nodes.get(root).is_none_or(|it| it.end > 0)) {
+        if node.salt.is_some_and(|root| self.nodes.get(root).is_none_or(|it| it.end > 0)) {
             Some("its salt has no root")
         } else if parent.end + node.len() != node.end
             || self.inherits_staleness(parent_id, node) != node.stale
