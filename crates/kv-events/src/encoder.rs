@@ -43,25 +43,23 @@ impl Encoder {
     fn apply(&mut self, event: Event) -> Option<Change<'static>> {
         match event {
             Event::Stored { hashes, parent, tokens, namespace, media } => {
-                let parent = parent.map(u64::cast_signed);
-                let is_orphan = parent.is_some_and(|parent| !self.mirror.contains(parent));
-                if is_orphan || !media.is_empty() || !self.can_name(&namespace) {
+                if !media.is_empty() || !self.can_name(&namespace) {
                     return None;
                 }
                 let run = Run {
                     page_tokens: tokens.len().checked_div(hashes.len())?,
                     hashes: hashes.into_iter().map(u64::cast_signed).collect(),
-                    parent,
+                    parent: parent.map(u64::cast_signed),
                     tokens,
                     salt: cache_salt(&namespace),
                     adapter: namespace.adapter,
                 };
-                self.mirror.store(run.clone());
-                Some(Change::Stored(Cow::Owned(run)))
+                // A copy, because a later event of the same batch may shorten the run.
+                Some(Change::Stored(Cow::Owned(self.mirror.store(run)?.clone())))
             }
             Event::Removed { hashes } => {
                 let hashes = hashes.into_iter().map(u64::cast_signed);
-                let known: Vec<_> = hashes.filter(|&hash| self.mirror.remove(hash)).collect();
+                let known: Vec<_> = hashes.filter_map(|hash| self.mirror.remove(hash)).collect();
                 (!known.is_empty()).then_some(Change::Removed(known))
             }
             Event::Cleared => {

@@ -1,5 +1,4 @@
 use batchloom_runtime::{
-    pool_alloc::TokenCount,
     prefix_cache::{Key, Token},
     sim::expected_output,
 };
@@ -56,9 +55,11 @@ proptest! {
     fn dynamos_index_gives_the_caches_own_hits_after_every_step(
         page_size in 1..4u32,
         form in prop_oneof![Just(Form::Map), Just(Form::Array)],
+        draft_tokens in prop_oneof![Just(0), Just(2)],
         ops in vec(op(), 0..80),
     ) {
-        let settings = Settings { page_size, capacity: Some(36), chunk: 6, ..Settings::default() };
+        let capacity = Some(36);
+        let settings = Settings { page_size, capacity, chunk: 6, draft_tokens, ..Settings::default() };
         let (mut worker, namespaces) = (Worker::start(&settings, form).unwrap(), namespaces());
         let (mut index, mut sequences) = (Index::new(page_size, 1), Vec::new());
         for (id, op) in (0..).zip(ops) {
@@ -79,13 +80,18 @@ proptest! {
             if let Some(payload) = worker.payload() {
                 index.apply(0, &payload).unwrap();
             }
-            for (tokens, namespace) in sequences.iter().flat_map(|it| namespaces.iter().map(move |ns| (it, ns))) {
-                // A hit leaves a last token to compute, so the cache is asked for one more.
-                let longer = [tokens.as_slice(), &[0]].concat();
+            for namespace in &namespaces {
                 let is_sent = form == Form::Map || *namespace == namespaces[0];
-                let hit = worker.engine.runtime().kv().probe(Key { namespace, ..Key::new(&longer) });
-                let overlap = TokenCount(index.overlaps(tokens, namespace)[0] * page_size);
-                prop_assert_eq!(overlap, if is_sent { hit } else { TokenCount(0) });
+                for tokens in &sequences {
+                    // A hit leaves a last token to compute, so the cache is asked for one more.
+                    let longer = [tokens.as_slice(), &[0]].concat();
+                    let key = Key { namespace, ..Key::new(&longer) };
+                    let hit = if is_sent { worker.engine.runtime().kv().probe(key).0 } else { 0 };
+                    // With drafts, the last page may have been cached for another next token.
+                    let most = hit + page_size * u32::from(is_sent && draft_tokens > 0);
+                    let overlap = index.overlaps(tokens, namespace)[0] * page_size;
+                    prop_assert!((hit..=most).contains(&overlap), "{overlap} for a hit of {hit}");
+                }
             }
         }
     }

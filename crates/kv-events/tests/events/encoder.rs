@@ -84,3 +84,19 @@ fn a_snapshot_has_what_is_left_with_parents_first() {
     ]);
     assert_eq!(json!(events_of(&encoder.snapshot())), expected);
 }
+
+#[test]
+fn pages_that_differ_only_in_the_next_token_are_one_until_the_last_goes() {
+    let mut twin = stored(None, &[1, 4]);
+    if let Event::Stored { hashes, .. } = &mut twin {
+        hashes[0] = 3;
+    }
+    let events = vec![stored(None, &[1, 2]), twin, removed(&[2, 1]), removed(&[4, 3])];
+    let expected = json!([
+        ["BlockStored", [1, 2], null, [1, 1, 2, 2], 2, null, "GPU"],
+        ["BlockStored", [4], 1, [4, 4], 2, null, "GPU"],
+        ["BlockRemoved", [2], "GPU"],
+        ["BlockRemoved", [4, 1], "GPU"],
+    ]);
+    assert_eq!(json!(events_of(&Encoder::new(Form::Array, 0).encode(events).unwrap())), expected);
+}
