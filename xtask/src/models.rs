@@ -17,7 +17,7 @@ pub(crate) fn check(workspace: &Workspace, folder: Option<&Path>, dense_only: bo
         wanted.iter().filter(|set| folder.join(format!("{set}.json")).exists()).collect();
     ensure!(!sets.is_empty(), "{} has no {}.json", folder.display(), wanted.join(".json or "));
 
-    let test = format!("test --locked --release --package {ENGINE}");
+    let test = format!("test --locked --profile engine --package {ENGINE}");
     workspace.cargo(&test).run()?;
     sets.into_iter().try_for_each(|set| {
         let mut command = workspace.cargo(&format!("{test} -- --ignored --nocapture real::{set}"));

@@ -2,7 +2,7 @@
 """Time the engine and transformers' batched `generate` on chats that share a system prompt.
 
 Both run the same token ids, greedily, in float32, on the same number of threads. Loading is not
-timed. It needs torch and transformers, and `cargo build --release -p batchloom-engine`.
+timed. It needs torch and transformers, and an engine that `cargo engine` has built.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-ENGINE = Path(__file__).resolve().parents[3] / "target/release/engine"
+ENGINE = Path(__file__).resolve().parents[3] / "target/engine/engine"
 GOODS = ["rope", "tea", "nails", "salt", "paint", "wool", "soap", "flour", "glass", "ink"]
 
 
