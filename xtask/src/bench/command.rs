@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{Finished, inputs};
 
 /// What the size counts, the input, its usual size, and the arguments, in which `N` is the size.
-type Job = (&'static str, fn(u64) -> String, u64, &'static str);
+type Job = (&'static str, fn(u64) -> inputs::Input, u64, &'static str);
 
 const JOBS: [Job; 10] = [
     ("chat requests, replay", inputs::chats, 3000, "replay in"),
@@ -29,7 +29,7 @@ const JOBS: [Job; 10] = [
         1000,
         "topk decode in --layers 58 --k 8 --out rows.npy",
     ),
-    ("as the graph cap", |_| String::new(), 512, "policy buckets N"),
+    ("as the graph cap", |_| Box::new(std::iter::empty()), 512, "policy buckets N"),
 ];
 
 const MODES: [&str; 16] = [
@@ -76,17 +76,16 @@ pub(super) fn time(batchloom: &Path, folder: &Path, trace: Option<&Path>) -> Res
         let block =
             if args.starts_with("replay") || args.starts_with("cache") { &block } else { "" };
         for size in [usual, 10 * usual] {
-            fs::write(folder.join("in"), input(size))?;
+            inputs::write(&folder.join("in"), input(size))?;
             let finished = run(&format!("{} {block}", args.replace('N', &size.to_string())))?;
             println!("{size:9} {counted:26}{}", costs(&finished));
         }
     }
 
-    let (text, block) = match trace {
-        Some(path) => (fs::read_to_string(path)?, ""),
-        None => (inputs::chats(12_000), &*block),
-    };
-    fs::write(folder.join("in"), text)?;
+    let block = match trace {
+        Some(path) => fs::copy(path, folder.join("in")).map(|_| ""),
+        None => inputs::write(&folder.join("in"), inputs::chats(12_000)).map(|()| &*block),
+    }?;
     println!("\nEach mode, on {}", trace.map_or("generated chats".into(), Path::to_string_lossy));
     for mode in MODES {
         let name = if mode.is_empty() { "plain" } else { mode };

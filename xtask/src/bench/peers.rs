@@ -75,7 +75,7 @@ pub(super) fn compare(
         );
     }
     let short = folder.join("short.jsonl");
-    fs::write(&short, inputs::fan_out(30_000))?;
+    inputs::write(&short, inputs::fan_out(30_000))?;
     let ours =
         cache(&short, &format!("--page-size 16 --capacity 1M --trace-block {}", inputs::BLOCK))?;
     let theirs = Finished::of(&mut script(
@@ -122,7 +122,7 @@ pub(super) fn compare(
     }
 
     let load = folder.join("load.json");
-    fs::write(&load, inputs::expert_load(58))?;
+    inputs::write(&load, inputs::expert_load(58))?;
     let theirs = Finished::of(
         script(python, "eplb_peers.py", "run --peers sglang --topology ep72 --load").arg(&load),
     )?;
