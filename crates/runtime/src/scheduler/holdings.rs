@@ -28,7 +28,7 @@ pub(super) struct Books<'a> {
     pub jobs: &'a Jobs,
     pub running: &'a [JobId],
     pub sessions: &'a Sessions,
-    /// The cache's check of its own shape says nothing about a page table, and is not free.
+    /// Whether a listing includes the cache's check of its own shape.
     pub checks_tree: bool,
 }
 

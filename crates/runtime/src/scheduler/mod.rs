@@ -23,7 +23,9 @@ use std::{
 
 use batchloom_batch_policy::Policy;
 use batchloom_capturer::{StepId, hidden::HiddenCapturer};
-use batchloom_invariants::{Checked, Checker, Snapshot, StatsObserver, StepFigures, Violation};
+use batchloom_invariants::{
+    Checked, Checker, PoolFigures, Snapshot, StatsObserver, StepFigures, Violation,
+};
 use batchloom_pool_alloc::{PoolId, TokenCount};
 use batchloom_prefix_cache::{Event, KvManager, Namespace, Token};
 
@@ -41,6 +43,9 @@ use crate::{
     Batch, Completion, Dimensions, Entry, HiddenStates, Hooks, PinId, RequestId, RuntimeError,
     Settings, Work,
 };
+
+/// With many small nodes, the cache's check of its own shape costs twice the rest of an audit.
+const AUDITS_PER_TREE_CHECK: u64 = 8;
 
 /// Decides which requests run in each step, and which pages they use.
 ///
@@ -194,7 +199,10 @@ impl Runtime {
         self.audited_idle = false;
 
         self.count(requests, batch.token_count);
-        let checked = self.checker.step(&self.figures, &books!(self));
+        let checks_tree = self.settings.checks.audit_every.is_some()
+            || self.checker.counters().audits.is_multiple_of(AUDITS_PER_TREE_CHECK)
+            || !self.figures.pools.iter().all(PoolFigures::balanced);
+        let checked = self.checker.step(&self.figures, &Books { checks_tree, ..books!(self) });
         if matches!(checked, Ok(Checked::Audited)) {
             let tables = [PoolId::Full, PoolId::Window].into_iter();
             for (pool, claims) in
