@@ -90,6 +90,11 @@ impl Target {
     }
 }
 
+/// Whether a second write to `path` replaces the first.
+pub(crate) fn is_file(path: &Path) -> bool {
+    matches!(Target::of(path), Target::File(_))
+}
+
 /// Refuses, before any work is done, outputs that cannot be written or would replace another file
 /// of the same command.
 pub(crate) fn check_files<'a>(

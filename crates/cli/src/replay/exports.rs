@@ -23,7 +23,7 @@ type Rebalances = [(Duration, batchloom_eplb::Report)];
 pub(crate) struct Args {
     /// Write metrics in Prometheus text format, every second and at the end
     #[arg(long, value_name = "FILE")]
-    metrics: Option<PathBuf>,
+    pub metrics: Option<PathBuf>,
     #[command(flatten)]
     kv_events: kv_events::Args,
 }
@@ -44,8 +44,7 @@ impl Exports {
         if let Some(events) = &mut self.events {
             events.publish(runtime);
         }
-        if let Some(file) = self.metrics.as_mut().filter(|it| it.written.elapsed() >= REWRITE_EVERY)
-        {
+        if let Some(file) = self.metrics.as_mut().filter(|it| it.is_due()) {
             // A fault that lasts is reported by the last write.
             file.write(runtime, rebalances).ok();
         }
@@ -63,14 +62,20 @@ struct MetricsFile {
     recorder: PrometheusRecorder,
     metrics: Metrics,
     rebalances_counted: usize,
-    written: Instant,
+    /// `None` for a pipe or standard output, which takes one set of values.
+    written: Option<Instant>,
 }
 
 impl MetricsFile {
     fn new(path: PathBuf) -> Self {
         let recorder = PrometheusBuilder::new().build_recorder();
         let metrics = with_local_recorder(&recorder, || Metrics::new(&[]));
-        Self { path, recorder, metrics, rebalances_counted: 0, written: Instant::now() }
+        let written = output::is_file(&path).then(Instant::now);
+        Self { path, recorder, metrics, rebalances_counted: 0, written }
+    }
+
+    fn is_due(&self) -> bool {
+        self.written.is_some_and(|written| written.elapsed() >= REWRITE_EVERY)
     }
 
     fn write(&mut self, runtime: &Runtime, rebalances: &Rebalances) -> Result<()> {
@@ -80,7 +85,8 @@ impl MetricsFile {
                 self.metrics.record_rebalance(report);
             }
         });
-        (self.rebalances_counted, self.written) = (rebalances.len(), Instant::now());
+        self.rebalances_counted = rebalances.len();
+        self.written = self.written.map(|_| Instant::now());
         let text = self.recorder.handle().render();
         output::write_file(&self.path, |file| Ok(file.write_all(text.as_bytes())?))
     }

@@ -45,9 +45,9 @@ mod publishing {
                 rank,
                 ..Config::new(endpoint)
             })?;
-            eprintln!("publishing KV events on {}", publisher.endpoint());
+            crate::output::note(format_args!("publishing KV events on {}", publisher.endpoint()));
             if let Some(endpoint) = publisher.replay_endpoint() {
-                eprintln!("answering requests for a replay on {endpoint}");
+                crate::output::note(format_args!("answering requests for a replay on {endpoint}"));
             }
             Ok(Some(Self(publisher)))
         }

@@ -43,7 +43,7 @@ const STATE_SLOTS_PER_REQUEST: u32 = 4;
 pub(crate) fn run(args: Args, format: Format) -> Result<Verdict> {
     let Files { requests, html, snapshot, .. } = &args.files;
     output::check_files(
-        [requests, html, snapshot].into_iter().flatten(),
+        [requests, html, snapshot, &args.exports.metrics].into_iter().flatten(),
         args.trace.trace.iter().chain(&args.config),
     )?;
     let mut config = args.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();

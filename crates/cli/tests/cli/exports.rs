@@ -53,6 +53,19 @@ fn metrics_agree_with_the_report_and_follow_the_naming_rules() {
 }
 
 #[test]
+fn metrics_never_replace_the_trace_and_reach_standard_output_once() {
+    let trace = tempfile::NamedTempFile::new().unwrap();
+    let lines =
+        [0, 1200].map(|ms| format!(r#"{{"timestamp":{ms},"input_ids":[1],"output_length":1}}"#));
+    fs::write(&trace, lines.join("\n")).unwrap();
+    let trace = trace.path().to_str().unwrap();
+    assert!(refusal(&[trace, "--metrics", trace]).contains("it is an input"));
+    let output = replay(&[trace, "--metrics", "-", "--pace", "1"]).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(text.matches("\nbatchloom_steps_total ").count(), 1);
+}
+
+#[test]
 fn a_bad_endpoint_is_refused() {
     assert!(refusal(&["--kv-events", "tcp://127.0.0.1:70000"]).contains("the port `70000`"));
     assert!(refusal(&["--kv-events-form", "array"]).contains("--kv-events <ENDPOINT>"));
