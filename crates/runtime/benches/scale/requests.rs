@@ -10,7 +10,8 @@ use batchloom_runtime::{
 
 use crate::{Case, Result, Times, random, timed};
 
-const MEASURED_STEPS: usize = 5000;
+/// Enough for eight audits, of which one also checks the shape of the tree.
+const MEASURED_STEPS: usize = 8000;
 const SYSTEM_PROMPTS: u32 = 16;
 
 #[derive(Clone, Copy)]
