@@ -1,8 +1,11 @@
 //! When checks run, and what follows from a failure.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use batchloom_invariants::{
     CheckConfig, Checked, Checker, Counters, FaultKind, Finding, Mode, PoolFigures, PoolKind,
 };
+use tracing::Level;
 
 use crate::engine::{Engine, Role};
 
@@ -59,6 +62,25 @@ fn warn_mode_counts_every_failure_and_explains_a_lasting_leak_only_when_an_audit
         checker.counters(),
         Counters { audits: 4, row_violations: 1, other_violations: 250 }
     );
+}
+
+#[test]
+fn warn_mode_logs_one_violation_in_a_thousand() {
+    static LOGGED: AtomicUsize = AtomicUsize::new(0);
+    let writer = || {
+        LOGGED.fetch_add(1, Relaxed);
+        std::io::sink()
+    };
+    let log = tracing_subscriber::fmt().with_max_level(Level::WARN).with_writer(writer).finish();
+    let config = || CheckConfig { mode: Mode::Warn, ..CheckConfig::default() };
+    let engine = leaking(PoolKind::Full, 4);
+    // If another test were the first to log, after `set_default`, it would mute the call for all.
+    Checker::new(config()).audit(&engine).unwrap();
+    let (_logging, mut checker) = (tracing::subscriber::set_default(log), Checker::new(config()));
+    for violations in 1..=1002usize {
+        checker.audit(&engine).unwrap();
+        assert_eq!(LOGGED.load(Relaxed), violations.div_ceil(1000));
+    }
 }
 
 #[test]

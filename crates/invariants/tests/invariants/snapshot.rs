@@ -25,6 +25,10 @@ fn edited(edit: impl FnOnce(&mut Value)) -> Result<Vec<FaultKind>, String> {
 fn counters_are_optional_and_checked_when_given() {
     assert_eq!(edited(|_| {}), Ok(vec![]));
     assert_eq!(edited(|json| json["pools"][0]["counters"] = json!({"available": 2})), Ok(vec![]));
+    let at_the_limit = json!([{"pool": "rows", "total": 1 << 26, "free": []}]);
+    assert!(
+        serde_json::from_value::<Snapshot>(json!({"version": 1, "pools": at_the_limit})).is_ok()
+    );
     let drifted = edited(|json| json["pools"][0]["counters"] = json!({"available": 3}));
     assert_eq!(drifted, Ok(vec![FaultKind::CounterDrift, FaultKind::Equation]));
     let freed = edited(|json| json["pools"][0]["free"][0] = json!(4));

@@ -186,7 +186,7 @@ fn a_real_thread_that_stalls_is_reported_once() {
     release.send(()).unwrap();
     scheduler.join().unwrap();
     drop(watching);
-    assert_eq!(actions.iter().count(), 0);
+    assert_eq!(actions.try_recv(), Err(mpsc::TryRecvError::Disconnected), "the thread has ended");
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Pools against a plain model, and the refusals.
 
 use batchloom_pool_alloc::{
-    AllocError, Deferred, Exhausted, Full, Held, PageCount, PageSize, Pool, PoolId, Row, RowCount,
-    Step, TokenCount,
+    AllocError, Deferred, Exhausted, Full, Held, PageCount, PageSize, PerPool, Pool, PoolId, Row,
+    RowCount, Step, TokenCount,
 };
 use proptest::{collection::vec, prelude::*};
 
@@ -122,6 +122,7 @@ fn f2_a_seam_inside_a_page_is_freed_once() {
 fn another_pools_pages_are_refused_and_handed_back() {
     let mut ours = Pool::<Full>::new(PageCount(4));
     let mut theirs = Pool::<Full>::new(PageCount(4));
+    assert_ne!(ours.identity(), theirs.identity());
     let mut own = ours.alloc(PageCount(1)).unwrap();
     let foreign = theirs.alloc(PageCount(2)).unwrap();
 
@@ -138,6 +139,26 @@ fn another_pools_pages_are_refused_and_handed_back() {
 }
 
 #[test]
+fn tokens_round_to_pages_either_way() {
+    let page = PageSize::new(8).unwrap();
+    for (tokens, whole, needed) in [(0, 0, 0), (7, 0, 1), (8, 1, 1), (27, 3, 4)] {
+        let tokens = TokenCount(tokens);
+        assert_eq!([page.whole_pages(tokens).0, page.pages_for(tokens).0], [whole, needed]);
+        assert_eq!(page.round_down(tokens), TokenCount(8 * whole));
+    }
+    assert_eq!(page.tokens_in(PageCount(u32::MAX)), TokenCount(u32::MAX));
+}
+
+#[test]
+fn counts_of_several_pools_combine_pool_by_pool() {
+    let mut counts = PerPool::only(PoolId::Full, 5);
+    counts += PerPool::only(PoolId::Row, 2);
+    assert_eq!(counts.weighted(PerPool::from_fn(|_| 3)), 21);
+    assert_eq!(counts.saturating_sub(PerPool::from_fn(|_| 3)), PerPool::only(PoolId::Full, 2));
+    assert!(!counts.is_zero() && counts.saturating_sub(counts).is_zero());
+}
+
+#[test]
 fn a_batch_gets_all_its_rows_or_none() {
     let mut rows = Pool::<Row>::new(RowCount(2));
     let refusal = rows.alloc(RowCount(3)).unwrap_err();
@@ -151,7 +172,7 @@ proptest! {
         weights in (1..4u32, 1..6u32),
         calls in proptest::collection::vec((any::<bool>(), 0..5u32), 0..64),
     ) {
-        use batchloom_pool_alloc::{FreeList, PerPool, PoolId, Slabs, SlotCount, State};
+        use batchloom_pool_alloc::{FreeList, Slabs, SlotCount, State};
 
         let mut per_id = PerPool::only(PoolId::Full, weights.0);
         per_id[PoolId::State] = weights.1;

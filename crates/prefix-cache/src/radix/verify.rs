@@ -112,6 +112,19 @@ mod tests {
     use crate::{Eviction, Key, Layout, Offer, Pools, PrefixCache};
 
     #[test]
+    fn a_root_that_has_a_depth_or_that_lookups_miss_is_named() {
+        let cases: [fn(&mut Node); 3] =
+            [|root| root.end = 1, |root| root.stale = true, |root| root.namespace = None];
+        for damage in cases {
+            let layout = Layout::new(PageSize::new(2).unwrap());
+            let mut cache = RadixCache::new(layout, Eviction::Lru.policy());
+            let prefix = cache.lock(Key::new(&[]), PageCount(0));
+            damage(&mut cache.nodes[NodeId(prefix.path.node)]);
+            assert_eq!(cache.verify().unwrap_err().what, "it is not a proper root");
+        }
+    }
+
+    #[test]
     fn each_kind_of_damage_is_named() {
         type Damage = fn(&mut Node);
         let cases: [(Damage, &str); 8] = [

@@ -7,6 +7,7 @@ mod engine;
 mod index;
 mod memory;
 mod model;
+mod modes;
 mod rig;
 mod scenarios;
 mod shapes;

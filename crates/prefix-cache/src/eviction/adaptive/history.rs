@@ -65,3 +65,18 @@ impl History {
         (old, old.tag == tag)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mark_that_was_seen_again_ages_half_as_fast() {
+        let mut history = History::with_bytes(1);
+        for (hash, epoch, count) in [(1, 0, 2), (2, 40, 1), (3, 90, 1), (4, 90, 1), (5, 100, 1)] {
+            history.replace(hash, Sighting::new(epoch, count, 0, 0));
+        }
+        assert_eq!([1, 2, 3, 4, 5].map(|hash| history.count(hash, 100)), [2, 0, 1, 1, 1]);
+        assert_eq!([1, 2].map(|halvings| history.count(1, halvings * HALF_LIFE)), [1, 0]);
+    }
+}

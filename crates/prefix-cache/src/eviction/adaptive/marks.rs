@@ -103,6 +103,16 @@ mod tests {
     }
 
     #[test]
+    fn the_distance_between_marks_doubles_every_eight() {
+        let visit = Visit { tokens: &[0; 80], context: 0, hits: 1, class: 0, tail: None };
+        let mut marks = Vec::new();
+        sample(&[visit], 2, &mut marks);
+        let expected = (2..=32).step_by(2).chain((36..=64).step_by(4)).chain([72, 80]);
+        assert!(marks.iter().map(|mark| mark.offset).eq(expected));
+        assert_eq!(marks.iter().map(|mark| 2 << mark.doublings).sum::<usize>(), 80);
+    }
+
+    #[test]
     fn a_swap_of_two_tokens_or_another_context_changes_every_later_mark() {
         let tokens: Vec<_> = (0..512).collect();
         let mut seen: HashSet<_> = hashes(&[&tokens], 1).into_iter().collect();

@@ -219,3 +219,42 @@ impl Study {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn study() -> Study {
+        Study::new(1600.0, PageSize::new(64).unwrap())
+    }
+
+    #[test]
+    fn an_epoch_is_a_sixteenth_of_the_cache() {
+        let mut study = study();
+        let ended = [1000, 1099, 1150, 1199, 1520].map(|now| study.advance(now, 1600.0));
+        assert_eq!((ended, study.cohorts.epoch()), ([false, false, true, false, true], 5));
+    }
+
+    #[test]
+    fn a_class_tells_how_often_a_prefix_was_seen_and_how_much_was_new() {
+        let mut study = study();
+        let mut class = |first, pages: u32| {
+            let tokens = Vec::from_iter(first..first + 64 * pages);
+            let mut path = [Visit { tokens: &tokens, context: 0, hits: 1, class: 0, tail: None }];
+            study.observe(&mut path);
+            (path[0].class / NOVELTIES as u8, path[0].class % NOVELTIES as u8)
+        };
+        assert_eq!(
+            [class(0, 8), class(1, 1), class(2, 3), class(3, 9)].map(|it| it.1),
+            [1, 0, 1, 2]
+        );
+        assert_eq!([(); 4].map(|()| class(0, 8)), [(1, 0), (2, 0), (2, 0), (3, 0)]);
+    }
+
+    #[test]
+    fn only_a_short_remnant_loses_its_grace() {
+        let policy = Adaptive { graces: [1; CLASSES], ..Adaptive::default() };
+        let grace = |rest| policy.reclassify(rest).map(|it| policy.graces().get(usize::from(it)));
+        assert_eq!([grace(800..900), grace(800..901)], [Some(None), None]);
+    }
+}

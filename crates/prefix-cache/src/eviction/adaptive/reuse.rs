@@ -140,3 +140,42 @@ impl Reuse {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// In each epoch, 100 tokens of each class arrive. Class 0 never comes back, and class 3 all
+    /// comes back at the age of 11.
+    fn studied() -> Reuse {
+        let (mut reuse, mut cohorts) = (Reuse::default(), Cohorts::new());
+        for epoch in 0..1000u16 {
+            for class in [0, 3] {
+                cohorts.add(class, 100.0);
+                reuse.arrive(class, 100.0);
+            }
+            if let Some(born) = epoch.checked_sub(11) {
+                reuse.hit(3, cohorts.remove(born, 3, 100.0).unwrap(), 100.0);
+            }
+            cohorts.advance(1);
+            reuse.wait(&cohorts, 1.0);
+        }
+        reuse
+    }
+
+    #[test]
+    fn room_goes_to_the_class_that_comes_back_until_it_does() {
+        let lifetimes = |room| studied().lifetimes(room, 100.0);
+        let [half, quarter] = [500.0, 250.0].map(lifetimes);
+        assert_eq!([half[0], quarter[0]], [0.0; 2]);
+        assert!((5.5..6.5).contains(&half[3]) && half[3] == 2.0 * quarter[3], "{half:?}");
+        assert!(lifetimes(1100.0)[3] >= 12.0);
+    }
+
+    #[test]
+    fn evidence_halves_in_64_turnovers() {
+        let mut reuse = studied();
+        reuse.fade(1024.0);
+        assert_eq!((reuse.arrivals[3], reuse.epochs), (50_000.0, 500.0));
+    }
+}

@@ -103,3 +103,39 @@ impl Shadow {
         self.reach = reach(shift);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn idle(trial: &mut Trial, epochs: f32) {
+        trial.advance(&Cohorts::new(), epochs, &[0.0; CLASSES], 1.0);
+    }
+
+    /// Whether a lead of `lead` tokens wins, beside 1,000 hits and a standard deviation of 10.
+    fn wins(mut trial: Trial, lead: f32) -> bool {
+        (trial.lru_hits, trial.lead, trial.lead_squared) = (1000.0, lead, 100.0);
+        idle(&mut trial, 1.0);
+        trial.is_won()
+    }
+
+    #[test]
+    fn the_lead_that_wins_grows_with_failure_and_is_zero_once_won() {
+        let after_failing = || {
+            let mut trial = Trial::default();
+            idle(&mut trial, 512.0);
+            trial
+        };
+        let won = || Trial { won: true, ..Trial::default() };
+        assert_eq!([34.0, 36.0].map(|lead| wins(Trial::default(), lead)), [false, true]);
+        assert_eq!([49.0, 51.0].map(|lead| wins(after_failing(), lead)), [false, true]);
+        assert_eq!([-1.0, 1.0].map(|lead| wins(won(), lead)), [false, true]);
+    }
+
+    #[test]
+    fn results_halve_in_eight_turnovers() {
+        let mut trial = Trial { lru_hits: 8.0, lead: 4.0, lead_squared: 16.0, ..Trial::default() };
+        idle(&mut trial, 128.0);
+        assert_eq!([trial.lru_hits, trial.lead, trial.lead_squared], [4.0, 2.0, 4.0]);
+    }
+}
