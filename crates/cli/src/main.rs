@@ -20,6 +20,10 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::output::Format;
 
+/// A replay's reads are scattered over its heap, and this allocator puts that on huge pages.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const EXAMPLES: &str = "Examples:
   batchloom                                      replay the built-in chats
   batchloom replay trace.jsonl --capacity 1M     replay your own trace

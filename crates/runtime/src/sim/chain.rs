@@ -8,7 +8,7 @@ pub(super) type Hash = u32;
 /// Two cycles a token, so that a replay measures the scheduler and not this.
 #[inline]
 pub(super) fn extend(hash: Hash, token: Token) -> Hash {
-    hash.rotate_left(5).wrapping_add(token.wrapping_add(0x1E37_79B9))
+    hash.rotate_left(5).wrapping_add(token ^ 0x9E37_79B9)
 }
 
 /// Bits that each depend on all of `hash` and `salt`.
