@@ -75,12 +75,15 @@ pub struct PerPool([u32; POOLS]);
 
 impl PerPool {
     /// Takes each pool's count from `count`.
-    #[inline]
-    pub fn from_fn(count: impl FnMut(PoolId) -> u32) -> Self {
-        Self(PoolId::ALL.map(count))
+    #[inline(always)]
+    pub fn from_fn(mut count: impl FnMut(PoolId) -> u32) -> Self {
+        // `array::map` is not always inlined, and this runs for each request in each step.
+        let [a, b, c, d, e] = PoolId::ALL;
+        Self([count(a), count(b), count(c), count(d), count(e)])
     }
 
     /// `count` for `pool`, and zero for the others.
+    #[inline]
     pub fn only(pool: PoolId, count: u32) -> Self {
         Self::from_fn(|other| if other == pool { count } else { 0 })
     }
@@ -92,9 +95,14 @@ impl PerPool {
     }
 
     /// The sum of the counts, each multiplied by its pool's weight.
+    #[inline]
     pub fn weighted(self, weights: Self) -> u64 {
-        let terms = PoolId::ALL.map(|pool| u64::from(self[pool]) * u64::from(weights[pool]));
-        terms.into_iter().fold(0, u64::saturating_add)
+        let terms = self
+            .0
+            .iter()
+            .zip(weights.0)
+            .map(|(&count, weight)| u64::from(count) * u64::from(weight));
+        terms.fold(0, u64::saturating_add)
     }
 
     /// Whether every count is zero.

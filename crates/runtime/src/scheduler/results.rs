@@ -86,7 +86,7 @@ impl Runtime {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn apply(
         &mut self,
         part: &Part,

@@ -144,7 +144,7 @@ impl Attention<'_> {
     }
 
     /// The hash that `entry` goes on from. Every pool that has it must agree.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read_newest(&mut self, entry: &Entry, orders: &[Order]) -> Result<Hash> {
         let (request, position) = (entry.request, entry.start);
         if (self.row.request, self.row.len) != (Some(request), position.as_usize()) {
@@ -180,7 +180,7 @@ impl Attention<'_> {
     }
 
     /// Computes `tokens` at the end of the row, and carries out the saves that they reach.
-    #[inline]
+    #[inline(always)]
     pub(super) fn compute(&mut self, mut tokens: &[Token], orders: &[Order]) -> Result<Hash> {
         for order in orders {
             if let Order::Save { at, to } = *order
