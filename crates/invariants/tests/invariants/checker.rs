@@ -123,3 +123,12 @@ fn pool_statistics_neither_overflow_nor_divide_by_zero() {
     let wrapped = PoolFigures { available: u32::MAX, evictable: 6, ..busy };
     assert_eq!((wrapped.balanced(), wrapped.used()), (false, 0));
 }
+
+#[test]
+fn a_drifted_counter_gives_the_recount_and_the_size_of_the_gap() {
+    let mut engine = unused(PoolKind::Full, 40);
+    engine.figures.available = 37;
+    let violation = Checker::new(CheckConfig::default()).audit(&engine).unwrap_err();
+    let counts = Vec::from_iter(violation.findings.iter().map(|found| (found.kind, found.count)));
+    assert_eq!(counts, [(FaultKind::CounterDrift, 40), (FaultKind::Equation, 3)]);
+}

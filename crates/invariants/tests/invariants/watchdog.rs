@@ -108,12 +108,17 @@ fn blind_spot_17_the_action_follows_a_dump_that_panics_or_hangs() {
     for hangs in [false, true] {
         let (mut watched, _heartbeat) = Watched::new(10.0, 0.0);
         let (logger, (acted, actions)) = (Arc::clone(&logger), mpsc::channel());
+        let (dumped, dumps) = mpsc::channel();
         watched.watchdog = watched
             .watchdog
-            .with_dump(move |_| if hangs { drop(logger.lock()) } else { panic!("the dump fails") })
+            .with_dump(move |_| {
+                dumped.send(()).unwrap();
+                if hangs { drop(logger.lock()) } else { panic!("the dump fails") }
+            })
             .with_action(move |alarm| acted.send(alarm.severity).unwrap());
         watched.pass(11, || {});
         assert_eq!(Vec::from_iter(actions.try_iter()), [Severity::Hard]);
+        assert_eq!(dumps.recv_timeout(Duration::from_secs(60)), Ok(()));
     }
 }
 

@@ -74,6 +74,17 @@ fn received_kv_takes_only_the_last_window() {
 }
 
 #[test]
+fn received_kv_replaces_the_window_that_the_sequence_had() {
+    let mut kv = manager(windowed(), 32);
+    let mut sequence = kv.match_prefix(1, Key::new(&[]));
+    for len in [TokenCount(3), TokenCount(21)] {
+        kv.reserve_received(&mut sequence, len).unwrap();
+    }
+    assert_eq!(sequence.window_view().first.0, 16);
+    Books::audit(&kv, [&sequence]);
+}
+
+#[test]
 fn a_sequence_goes_back_as_far_as_its_window_reaches() {
     for (len, least) in [(3, 0), (10, 10)] {
         let mut kv = manager(windowed(), 32);

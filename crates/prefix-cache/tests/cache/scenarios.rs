@@ -246,3 +246,25 @@ fn each_policy_picks_its_own_victim() {
         }
     }
 }
+
+#[test]
+fn a_split_leaves_both_halves_their_hits() {
+    let cache = rig::radix(plain(4), Eviction::Lfu, false);
+    let mut kv = KvManager::new(rig::pools(4, 0, 0, 0, 0), cache);
+    let (popular, other) = (tokens(0..9), tokens(10..15));
+    for prompt in [&popular[..], &popular, &other, &other, &popular[..5]] {
+        serve(&mut kv, Key::new(prompt));
+    }
+    squeeze(&mut kv, 3);
+    assert_eq!(kv.probe(Key::new(&popular)), TokenCount(4));
+}
+
+#[test]
+fn a_split_leaves_both_halves_the_age_of_their_window() {
+    // Locking its last window splits each prompt. Were their ages equal, the shorter would go first.
+    let (mut kv, old, new) = (windowed(32, 17), tokens(0..9), tokens(10..18));
+    serve(&mut kv, Key::new(&old));
+    serve(&mut kv, Key::new(&new));
+    squeeze(&mut kv, 1);
+    assert_eq!([&old, &new].map(|prompt| kv.probe(Key::new(&prompt[..5])).0), [0, 4]);
+}

@@ -45,6 +45,16 @@ fn only_whole_pages_before_the_salt_are_shared() {
 }
 
 #[test]
+fn pages_before_the_salt_still_depend_on_the_weights() {
+    let (mut kv, prompt) = (manager(plain(4), 32), tokens(0..17));
+    let hits = [("a", 0), ("b", 1), ("c", 1)].map(|(salt, weights)| {
+        let namespace = &Namespace { weights, ..tenant(salt, 8) };
+        serve(&mut kv, Key { namespace, ..Key::new(&prompt) })
+    });
+    assert_eq!(hits, [0, 0, 8]);
+}
+
+#[test]
 fn invalidation_reaches_a_request_that_has_not_come_to_its_salt() {
     let (mut kv, prompt, namespace) = (manager(plain(4), 32), tokens(0..17), tenant("a", 8));
     let key = Key { namespace: &namespace, ..Key::new(&prompt) };
