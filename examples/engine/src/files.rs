@@ -1,11 +1,13 @@
 //! Finds a model's files in a local folder, or downloads them from the Hugging Face hub.
 
 use std::{
-    fs,
+    fs::File,
+    io,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use encoding_rs_io::DecodeReaderBytes;
 use hf_hub::{
     HFClientSync, HFError, HFRepositorySync, RepoTypeModel,
     progress::{DownloadEvent, ProgressEvent, ProgressHandler},
@@ -50,6 +52,13 @@ impl Files {
         match download.progress(Bar::new(file)?).send() {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. }) => Ok(None),
+            // The hub answers alike for a model that is private and one that does not exist.
+            Err(HFError::RepoNotFound { .. } | HFError::AuthRequired { .. }) => {
+                bail!(
+                    "{} is neither a folder nor a model on the hub, unless it needs HF_TOKEN",
+                    self.name
+                )
+            }
             Err(error) => Err(error).with_context(|| {
                 format!("{} is not a folder, and the hub did not supply its {file}", self.name)
             }),
@@ -63,8 +72,11 @@ impl Files {
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let read = || -> Result<T> {
-        let text = fs::read(path)?;
-        Ok(serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&text))?)
+        let text = io::read_to_string(DecodeReaderBytes::new(File::open(path)?))?;
+        let mut json = serde_json::Deserializer::from_str(&text);
+        let value = serde_path_to_error::deserialize(&mut json)?;
+        json.end()?;
+        Ok(value)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }

@@ -13,7 +13,7 @@ use batchloom_runtime::{
 
 use crate::{
     Counters, Files, Sampler,
-    config::Config,
+    config::{Config, Routing},
     weights,
     worker::{Generation, Worker},
 };
@@ -45,9 +45,11 @@ impl Checkpoint {
     ///
     /// Any experts are spread over `gpus` pretend GPUs, each with a spare slot for a replica.
     pub fn start(&self, settings: &Settings, gpus: usize) -> Result<Server> {
-        ensure!(gpus > 0, "the experts need at least one pretend GPU");
-        let slots = self.config.routing().map(|it| (it.experts.div_ceil(gpus) + 1) * gpus);
-        let topology = slots.map(|slots| Topology::new(slots, gpus, 1)).transpose()?;
+        let mut topology = None;
+        if let Some(Routing { experts, .. }) = self.config.routing() {
+            ensure!((1..=experts).contains(&gpus), "{experts} experts cannot fill {gpus} GPUs");
+            topology = Some(Topology::new((experts.div_ceil(gpus) + 1) * gpus, gpus, 1)?);
+        }
         let mut unfinished = Bootstrap::new(settings).start_deferred(|_, watchdog| {
             let download = watchdog.pause();
             let paths = weights::fetch(&self.files)?;

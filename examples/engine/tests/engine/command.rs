@@ -114,6 +114,7 @@ fn a_missing_or_unsupported_model_is_refused_with_the_cause() -> Result<()> {
         tiny.configure(changes)?;
         assert_refused(&tiny.name(), &["w1"], message);
     }
+    assert_refused(&Tiny::moe()?.name(), &["--gpus", "9", "w1"], "8 experts cannot fill 9 GPUs");
     let tiny = Tiny::dense()?;
     assert_refused(&tiny.name(), &["--json", "--routed-experts", "w1"], "routes to no experts");
     fs::write(tiny.file("model.safetensors"), "cut short")?;

@@ -11,6 +11,11 @@ use batchloom_runtime::{
     Capture, Rebalancing, Request, RequestId, RuntimeError, Settings, pool_alloc::TokenCount,
 };
 use clap::Parser;
+use tracing_subscriber::{
+    filter::{LevelFilter, Targets},
+    fmt,
+    prelude::*,
+};
 
 use crate::output::Printer;
 
@@ -153,9 +158,10 @@ fn serve(server: &mut Server, mut printer: Printer<'_>) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    let logs =
-        tracing_subscriber::fmt().with_max_level(tracing_subscriber::filter::LevelFilter::WARN);
-    logs.with_writer(io::stderr).without_time().init();
+    // The hub's client logs errors that it then recovers from, so only our own logs are shown.
+    let logs = fmt::layer().with_writer(io::stderr).with_ansi(false).without_time();
+    let ours = Targets::new().with_target("batchloom", LevelFilter::WARN);
+    tracing_subscriber::registry().with(logs).with(ours).init();
     let Err(error) = run(&Args::parse()) else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
