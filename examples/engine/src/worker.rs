@@ -15,6 +15,7 @@ use batchloom_runtime::{
     pool_alloc::PoolId,
     prefix_cache::Token,
 };
+use candle_core::utils::with_threadpool;
 
 use crate::{
     Sampler,
@@ -171,7 +172,9 @@ impl Worker {
         tokens.resize(positions.len(), 0);
         let attention = &Attention::plan(paged)?;
         let input = Input { tokens: &tokens, positions, real_tokens, sampled, attention };
-        self.transformer.forward(&input, &self.caches, hooks)
+        // From outside the pool, each parallel operation would wait for a thread to wake.
+        let (transformer, caches) = (&self.transformer, &self.caches);
+        with_threadpool(|| transformer.forward(&input, caches, hooks))
     }
 
     fn generation(&mut self, request: RequestId) -> Result<&mut Generation> {
