@@ -37,6 +37,8 @@ use crate::{
 };
 
 const DEFAULT_CAPACITY: u32 = 4 << 20;
+/// Rows for many more would not fit the default budget, in a replay that has not asked for any.
+const MAX_CAPTURED_SLOTS: u64 = 512 << 20;
 /// Each running request's own, two that it saves, and one that stays cached.
 const STATE_SLOTS_PER_REQUEST: u32 = 4;
 
@@ -105,8 +107,9 @@ fn fill_in(config: &mut Config, trace: &Trace) {
     }
     if trace.built_in {
         settings.eplb.get_or_insert_with(Rebalancing::default);
-        settings.capture =
-            settings.capture.or((!settings.remote_prefill).then_some(Capture::Experts));
+        let slots = u64::from(settings.capacity.unwrap_or(0)) * u64::from(settings.dcp);
+        let can_capture = !settings.remote_prefill && slots <= MAX_CAPTURED_SLOTS;
+        settings.capture = settings.capture.or(can_capture.then_some(Capture::Experts));
     }
     // This keeps the page table on a GPU as narrow as the trace allows.
     let mut histories = HashMap::new();
