@@ -88,7 +88,7 @@ pub(super) fn compare(
         "µs",
         ours,
         "SGLang, in Rust",
-        theirs.figure("seconds")? * 1e6 / 30_000.0,
+        theirs.figure("native_seconds")? * 1e6 / 30_000.0,
     );
 
     let audits = bench("invariants", "checks", "")?;
