@@ -68,7 +68,9 @@ fn costs(run: &Finished) -> String {
 pub(super) fn time(batchloom: &Path, folder: &Path, trace: Option<&Path>) -> Result<()> {
     let run = |args: &str| {
         let mut command = Command::new(batchloom);
-        Finished::best_of(command.current_dir(folder).arg("--json").args(args.split_whitespace()))
+        // Only a replay's report is read, and another's can be too large to hold.
+        command.args(args.starts_with("replay").then_some("--json"));
+        Finished::best_of(command.current_dir(folder).args(args.split_whitespace()))
     };
     let block = format!("--trace-block {}", inputs::BLOCK);
     println!("\nThe command: CPU time and peak memory, best of three");
