@@ -50,7 +50,7 @@ pub struct Dimensions {
     pub max_running: u32,
     /// Tokens that a decode step computes for a request: 1, and any drafts.
     pub decode_tokens: u32,
-    /// The most tokens in one step.
+    /// The most tokens in one step, with padding up to `max_running`.
     pub max_step_tokens: u32,
     /// The most steps in flight: 2 with overlap, otherwise 1.
     pub steps_in_flight: u32,
@@ -200,7 +200,9 @@ impl Dimensions {
             decode_tokens,
             max_step_tokens: prefill
                 .saturating_add(max_running * decode_tokens)
-                .min(page.tokens_in(PageCount(pools[PoolId::Full])).0),
+                .min(page.tokens_in(PageCount(pools[PoolId::Full])).0)
+                // Padding takes no pages, so a padded step can have more tokens than the pool.
+                .max(max_running * decode_tokens),
             // The next step's positions depend on how many drafts this one accepts.
             steps_in_flight: if settings.overlap && settings.draft_tokens == 0 { 2 } else { 1 },
         })

@@ -90,6 +90,12 @@ fn waiting_for_a_transfer_is_no_stall() {
 }
 
 #[test]
+fn a_step_has_room_for_its_padding_in_a_tiny_pool() {
+    let settings = Settings { max_running: 16, draft_tokens: 2, ..pool(2, 4) };
+    assert_eq!(Dimensions::new(&settings, &Model::default()).unwrap().max_step_tokens, 48);
+}
+
+#[test]
 fn what_cannot_work_is_refused_by_the_name_of_its_setting() {
     let base = || pool(8, 4);
     let worker = WorkerOptions { total_memory_fraction: Some(0.1), ..<_>::default() };
