@@ -2,6 +2,7 @@
 
 mod audit;
 mod cache;
+mod damage;
 mod driver;
 mod eplb;
 mod exports;
