@@ -90,7 +90,7 @@ impl Metrics {
         let (stats, figures) = (runtime.stats(), runtime.figures());
         self.counters.iter().zip(COUNTERS).for_each(|(it, (.., read))| it.absolute(read(&stats)));
         self.gauges.iter().zip(GAUGES).for_each(|(it, (.., read))| it.set(read(figures)));
-        self.hit_ratio.set(stats.hit_tokens as f64 / stats.prompt_tokens.max(1) as f64);
+        self.hit_ratio.set(stats.hit_rate());
         self.page_tokens.set(runtime.dimensions().layout.page.get());
         for pool in figures.pools.iter().skip(self.pools.len()) {
             self.pools.push(POOL_GAUGES.map(|(state, (name, help, _))| {

@@ -114,7 +114,7 @@ impl Report {
             requests: outcomes.all.len(),
             aborted: outcomes.with_status(Status::Aborted).count(),
             stats,
-            hit_rate: stats.hit_tokens as f64 / stats.prompt_tokens.max(1) as f64,
+            hit_rate: stats.hit_rate(),
             output_digest: outcomes.output_digest(),
             device,
             pools: records.timeline.pool_use(engine.runtime()),

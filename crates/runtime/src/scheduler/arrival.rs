@@ -24,8 +24,7 @@ impl Runtime {
                 self.stats.refused += 1;
                 return Err(Refusal::QueueFull(self.queue.len()));
             };
-            self.queue.remove(&self.jobs[last]);
-            self.complete(last, Finish::Displaced, now);
+            self.end_waiting(last, Finish::Displaced, now);
         }
 
         let Request { id, namespace, media, priority, pin, session, .. } = request;
@@ -88,11 +87,11 @@ impl Runtime {
             outputs = outputs.min(1);
             while too_many - outputs > 1 {
                 let middle = outputs.midpoint(too_many);
-                *if self.check_fit(prompt, middle).is_ok() {
-                    &mut outputs
+                if self.check_fit(prompt, middle).is_ok() {
+                    outputs = middle;
                 } else {
-                    &mut too_many
-                } = middle;
+                    too_many = middle;
+                }
             }
         }
         self.check_fit(prompt, outputs)?;

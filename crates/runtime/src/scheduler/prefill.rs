@@ -220,8 +220,7 @@ impl Runtime {
     }
 
     fn give_up(&mut self, id: JobId, now: Duration) -> Attempt {
-        self.queue.remove(&self.jobs[id]);
-        self.complete(id, Finish::OutOfMemory, now);
+        self.end_waiting(id, Finish::OutOfMemory, now);
         Attempt::Left
     }
 

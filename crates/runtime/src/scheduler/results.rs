@@ -78,10 +78,7 @@ impl Runtime {
         match &mut self.jobs[id].seat {
             Some(Seat { phase: Phase::Transfer { aborted }, .. }) => *aborted = true,
             Some(_) => self.finish(id, Finish::Aborted, now)?,
-            None => {
-                self.queue.remove(&self.jobs[id]);
-                self.complete(id, Finish::Aborted, now);
-            }
+            None => self.end_waiting(id, Finish::Aborted, now),
         }
         Ok(true)
     }
@@ -171,6 +168,12 @@ impl Runtime {
         self.jobs[id].seat.take()
     }
 
+    /// Ends a request that is in the queue.
+    pub(super) fn end_waiting(&mut self, id: JobId, finish: Finish, now: Duration) {
+        self.queue.remove(&self.jobs[id]);
+        self.complete(id, finish, now);
+    }
+
     /// Ends a running request.
     pub(super) fn finish(
         &mut self,
@@ -198,7 +201,7 @@ impl Runtime {
     }
 
     /// Gives the one terminal result of a request that is neither running nor queued any more.
-    pub(super) fn complete(&mut self, id: JobId, finish: Finish, now: Duration) {
+    fn complete(&mut self, id: JobId, finish: Finish, now: Duration) {
         let job = self.jobs.remove(id);
         self.by_id.remove(&job.id);
         self.blocked = false;

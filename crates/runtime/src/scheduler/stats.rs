@@ -46,3 +46,10 @@ pub struct Stats {
     /// Failed checks.
     pub violations: u64,
 }
+
+impl Stats {
+    /// Hit tokens over prompt tokens, or 0 before the first admission.
+    pub fn hit_rate(&self) -> f64 {
+        self.hit_tokens as f64 / self.prompt_tokens.max(1) as f64
+    }
+}
